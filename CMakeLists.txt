@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.18)
+
+file(STRINGS include/nibblemm.h version_lines REGEX "define NMM_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts . version)
+project(nibblemm VERSION ${version} LANGUAGES C)
+
+option(NIBBLEMM_WERROR "Treat warnings as errors" OFF)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Exact results need each multiply and add rounded as written.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math
+                    $<$<BOOL:${NIBBLEMM_WERROR}>:-Werror>)
+
+find_package(Threads REQUIRED)
+find_package(OpenMP COMPONENTS C)
+
+# The whole library with its inner names visible, for the command and the tests.
+file(GLOB core_sources CONFIGURE_DEPENDS src/core/*.c)
+add_library(nibblemm_objects OBJECT ${core_sources})
+target_include_directories(nibblemm_objects PUBLIC include src)
+target_compile_definitions(nibblemm_objects PUBLIC _GNU_SOURCE)
+target_link_libraries(nibblemm_objects PUBLIC m Threads::Threads ${CMAKE_DL_LIBS}
+                      $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_C>)
+include(src/cpu/sources.cmake)
+include(src/cuda/sources.cmake)
+
+add_library(nibblemm SHARED)
+add_library(nibblemm::nibblemm ALIAS nibblemm)
+target_link_libraries(nibblemm PRIVATE nibblemm_objects)
+target_include_directories(nibblemm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+set_target_properties(nibblemm PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)

@@ -1,0 +1,323 @@
+/* nibblemm: Y[M,N] = X[M,K] * W[N,K]^T + bias, with a low-bit W, on CPUs and NVIDIA GPUs.
+ *
+ * - A call that can fail returns a status, and nmm_last_error() then says why. A call that refuses
+ *   its arguments has written nothing.
+ * - Start every struct from zero: zero is the default of each field. Later releases take new fields
+ *   from `reserved`, so a struct's size never changes.
+ * - All data lies on the context's device. `stream` is a CUstream or cudaStream_t, NULL for the
+ *   default stream; the CPU ignores it. GPU calls only queue work, unless they say that they wait.
+ * - Any number of threads may share a context, a plan and a weight.
+ */
+#ifndef NIBBLEMM_H
+#define NIBBLEMM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define NMM_VERSION_MAJOR 0
+#define NMM_VERSION_MINOR 1
+#define NMM_VERSION_PATCH 0
+
+/* Room for the name of a scheme or a config, with its terminator. */
+#define NMM_NAME_BYTES 64
+/* The alignment of a packed weight and of a workspace. */
+#define NMM_ALIGNMENT 16
+
+#if defined(__GNUC__)
+#define NMM_API __attribute__((visibility("default")))
+#else
+#define NMM_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Statuses ---- */
+
+typedef enum nmm_status {
+    NMM_OK = 0,
+    NMM_INVALID_ARGUMENT = 1, /* an operand breaks a rule */
+    NMM_OUT_OF_MEMORY = 2,
+    NMM_UNAVAILABLE = 3,    /* no such device, no driver, or no compiler for a missing kernel */
+    NMM_COMPILE_FAILED = 4, /* NVRTC refused a kernel */
+    NMM_DEVICE_FAILED = 5,  /* the driver reported a fault */
+    NMM_IO_FAILED = 6       /* a file that the caller named cannot be read or written */
+} nmm_status;
+
+/* The message of this thread's last failed call; valid until its next one. */
+NMM_API const char *nmm_last_error(void);
+/* The running library's version, as "major.minor.patch". */
+NMM_API const char *nmm_version(void);
+/* Changes whenever the packed layout does. Packed bytes are valid under one value only. */
+NMM_API int32_t nmm_packed_version(void);
+
+/* ---- Arrays ---- */
+
+typedef enum nmm_dtype {
+    NMM_DTYPE_NONE = 0,
+    NMM_F32 = 1,
+    NMM_F16 = 2,
+    NMM_BF16 = 3,
+    NMM_E4M3 = 4, /* OCP fp8 with no infinities; at most 448 */
+    NMM_I8 = 5,
+    NMM_I4 = 6, /* two's complement, two to a byte, the even column in the low nibble */
+    NMM_U8 = 7,
+    NMM_I32 = 8
+} nmm_dtype;
+
+/* A matrix in the caller's memory, aligned to its element. A vector is one row or one column. An
+ * optional operand is absent when `data` is NULL. Strides count elements and are not negative. An
+ * output's columns are adjacent. So are those of NMM_I4, whose rows start on whole bytes. */
+typedef struct nmm_array {
+    void *data;
+    nmm_dtype dtype;
+    int64_t rows, cols;
+    int64_t row_stride; /* 0: the rows follow one another */
+    int64_t col_stride; /* 0: the columns are adjacent */
+    int64_t reserved[2];
+} nmm_array;
+
+/* ---- Contexts ---- */
+
+/* One device, with the kernels that were loaded for it. */
+typedef struct nmm_context nmm_context;
+
+/* Runs task(argument, i) once for each i in [0, count), on any threads, and returns when all have.
+ * No task waits for another, so running them in turn is right too. */
+typedef void (*nmm_parallel_for)(void *pool, int32_t count, void (*task)(void *, int32_t),
+                                 void *argument);
+
+typedef struct nmm_context_options {
+    /* "cpu", "cuda" (the current GPU) or "cuda:N". NULL: a GPU if one is usable, else the CPU. */
+    const char *device;
+    /* Forces older code: "sm_80" on a GPU, or an instruction set such as "avx2" on a CPU.
+     * NULL: $NIBBLEMM_CUDA_ARCH or $NIBBLEMM_CPU_ARCH, else the device's best. */
+    const char *arch;
+    /* NULL: $NIBBLEMM_CACHE_DIR, else nibblemm in the XDG cache folder. "": no disk cache. */
+    const char *cache_dir;
+    int32_t never_compile;         /* a kernel that is not in the cache is NMM_UNAVAILABLE */
+    int32_t threads;               /* of the CPU; 0: as many as OpenMP would use */
+    nmm_parallel_for parallel_for; /* NULL: OpenMP */
+    void *pool;                    /* handed to parallel_for */
+    int64_t reserved[10];
+} nmm_context_options;
+
+typedef struct nmm_device_info {
+    char device[NMM_NAME_BYTES]; /* "cpu" or "cuda:N" */
+    char arch[NMM_NAME_BYTES];   /* the code in use, such as "sm_90a" or "avx2" */
+    char model[128];
+    int32_t processors;  /* SMs, or CPU threads */
+    int64_t cache_bytes; /* of the last-level cache; 0 if unknown */
+    int64_t reserved[8];
+} nmm_device_info;
+
+/* `options` may be NULL. A GPU context uses the CUDA context that is current, if that is on its
+ * device, and else the device's primary one. No call changes which CUDA context is current. */
+NMM_API nmm_status nmm_context_create(const nmm_context_options *options, nmm_context **context);
+/* Unloads the kernels: destroy the context's plans, and graphs that captured it, first. */
+NMM_API void nmm_context_destroy(nmm_context *context);
+NMM_API nmm_status nmm_context_describe(nmm_context *context, nmm_device_info *info);
+/* As the option `threads`. It changes no result and no workspace size. */
+NMM_API nmm_status nmm_context_set_threads(nmm_context *context, int32_t threads);
+
+/* Device memory, for programs that have no allocator for it. Any other's memory serves as well. */
+NMM_API nmm_status nmm_allocate(nmm_context *context, size_t bytes, void **data);
+NMM_API nmm_status nmm_free(nmm_context *context, void *data);
+/* Copies within or between the host and the device, and waits for the stream. */
+NMM_API nmm_status nmm_copy(nmm_context *context, void *to, const void *from, size_t bytes,
+                            void *stream);
+NMM_API nmm_status nmm_synchronize(nmm_context *context, void *stream);
+
+/* ---- Formats: W[n,k] = (value(code[n,k]) - zero[n,g]) * scale[n,g], with g = k / group ---- */
+
+/* A scheme's name without its suffixes. */
+typedef enum nmm_family {
+    NMM_FAMILY_NONE = 0,
+    NMM_W4A4 = 1,
+    NMM_W4A8 = 2,
+    NMM_W8A8 = 3,
+    NMM_FP8 = 4,
+    NMM_FP8_B128 = 5,
+    NMM_FP8A16 = 6,
+    NMM_W2A16 = 7,
+    NMM_W3A16 = 8,
+    NMM_W4A16 = 9,
+    NMM_W8A16 = 10,
+    NMM_NF2 = 11,
+    NMM_NF3 = 12,
+    NMM_NF4 = 13,
+    NMM_LUT2 = 14,
+    NMM_LUT3 = 15,
+    NMM_LUT4 = 16,
+    NMM_LUT2X2 = 17,
+    NMM_LUT3X2 = 18,
+    NMM_LUT4X2 = 19
+} nmm_family;
+
+/* All that fixes a weight's bytes, except its values. */
+typedef struct nmm_format {
+    int64_t n, k;
+    nmm_family family;
+    nmm_dtype scale_dtype; /* NMM_F32, NMM_F16 or NMM_BF16 */
+    int32_t group;         /* -gN: 32, 64, 128 or 256; 0 without it */
+    int32_t has_zeros;     /* -zp */
+    int32_t hadamard;      /* -hN: a power of two that divides K; 0 without it */
+    int32_t has_perm;      /* activations are gathered: x'[j] = x[perm[j]] */
+    int32_t has_x_scale;   /* activations are quantized with one stored scale */
+    int32_t reserved[13];
+} nmm_format;
+
+/* A weight as callers and files hold it. Members that the format does not use are absent. */
+typedef struct nmm_plain {
+    nmm_array codes;    /* U8 [N, ceil(K * bits / 8)]: each row a little-endian bit stream */
+    nmm_array scales;   /* [N, groups]; for fp8-b128, [ceil(N / 128), groups] */
+    nmm_array zeros;    /* U8 [N, groups] */
+    nmm_array table;    /* F32 [2^bits], or [4^bits, 2] for pairs; the lut families only */
+    nmm_array perm;     /* I32 [K] */
+    nmm_array x_scale;  /* F32 [1] */
+    int32_t byte_codes; /* `codes` is U8 [N, K] instead, one code to a byte */
+    int64_t reserved[31];
+} nmm_plain;
+
+typedef struct nmm_format_info {
+    char scheme[NMM_NAME_BYTES]; /* the name, in lower case */
+    int32_t bits;                /* of one code */
+    nmm_dtype x_code_dtype;      /* NMM_I4, NMM_I8 or NMM_E4M3; none if X is not quantized */
+    int64_t x_scale_cols;        /* activation scales in a row of X; 0 if X is not quantized */
+    size_t packed_bytes;
+    nmm_plain plain; /* each member's dtype and shape; no dtype where it is not used */
+    int64_t reserved[8];
+} nmm_format_info;
+
+/* Reads a name such as "w4a16-g128-zp". Group scales get `dense_dtype`, and row and block scales
+ * NMM_F32. Set `scale_dtype`, `has_perm` and `has_x_scale` afterwards to change the defaults. */
+NMM_API nmm_status nmm_format_parse(const char *scheme, int64_t n, int64_t k, nmm_dtype dense_dtype,
+                                    nmm_format *format);
+NMM_API nmm_status nmm_format_describe(const nmm_format *format, nmm_format_info *info);
+
+/* ---- Weights ---- */
+
+/* A packed weight: bytes in the caller's memory, the same on every device, so a byte copy moves it.
+ * The layout may change between releases. Store the plain form, never this one. */
+typedef struct nmm_weight {
+    nmm_format format;
+    void *data;   /* aligned to NMM_ALIGNMENT */
+    size_t bytes; /* at least the format's packed_bytes */
+    int64_t reserved[4];
+} nmm_weight;
+
+typedef struct nmm_quantize_options {
+    nmm_array table, perm, x_scale; /* as in nmm_plain, where the format has them */
+    int32_t search;       /* try several scales for each group, and keep the least squared error */
+    nmm_array importance; /* with `search`: F32 [K], the weight of each column's squared error */
+    int64_t reserved[23];
+} nmm_quantize_options;
+
+/* These four check the values that they read, so they wait for the stream. */
+
+/* Fills weight->data from a floating-point [N, K] matrix. `options` may be NULL. */
+NMM_API nmm_status nmm_quantize(nmm_context *context, const nmm_array *dense,
+                                const nmm_quantize_options *options, const nmm_weight *weight,
+                                void *stream);
+/* Writes the table that suits `dense`, for a lut format. It ignores options->table. */
+NMM_API nmm_status nmm_fit_table(nmm_context *context, const nmm_format *format,
+                                 const nmm_array *dense, const nmm_quantize_options *options,
+                                 const nmm_array *table, void *stream);
+NMM_API nmm_status nmm_pack(nmm_context *context, const nmm_plain *plain, const nmm_weight *weight,
+                            void *stream);
+/* Joins weights along N. They must agree in all but N and their codes, scales and zeros. */
+NMM_API nmm_status nmm_concat(nmm_context *context, const nmm_weight *parts, int64_t count,
+                              const nmm_weight *joined, void *stream);
+
+/* The exact inverse of nmm_pack. It writes the members of `plain` that are present. */
+NMM_API nmm_status nmm_unpack(nmm_context *context, const nmm_weight *weight,
+                              const nmm_plain *plain, void *stream);
+/* Writes W as a floating-point [N, K] matrix, with any rotation and permutation undone. */
+NMM_API nmm_status nmm_dequantize(nmm_context *context, const nmm_weight *weight,
+                                  const nmm_array *dense, void *stream);
+
+/* ---- Products ---- */
+
+/* Flags of a problem or a call. */
+enum {
+    /* fp8 on Hopper: leave the sum in the tensor core, which keeps about 13 bits of it. */
+    NMM_FAST_ACCUMULATION = 1,
+    /* From Hopper on: start, and prefetch weights, while the stream's previous kernel still runs.
+     */
+    NMM_OVERLAP = 2,
+    /* A promise, which each run checks: X's columns are adjacent, and its rows start on multiples
+     * of 16 bytes. A plan may then need less workspace. */
+    NMM_ALIGNED_X = 4
+};
+
+/* The operands of one product. Y and the workspace overlap no other operand. */
+typedef struct nmm_call {
+    const nmm_weight *weight;
+    nmm_array x;        /* [M, K]: floating point, or codes; w4a4 takes NMM_I8 as well as NMM_I4 */
+    nmm_array x_scales; /* with codes: floating point [M, x_scale_cols] */
+    nmm_array bias;     /* optional: floating point [N] */
+    nmm_array y;        /* floating point [M, N] */
+    void *workspace;    /* aligned to NMM_ALIGNMENT; its contents do not matter */
+    size_t workspace_bytes;
+    void *stream;
+    int64_t reserved[36];
+} nmm_call;
+
+/* How to run a product. */
+typedef struct nmm_plan_options {
+    const char *config; /* a name from nmm_list_configs; NULL: the library chooses */
+    uint32_t flags;
+    int64_t reserved[14];
+} nmm_plan_options;
+
+/* The products that a plan serves: any weight of the format, and any M in the range. */
+typedef struct nmm_problem {
+    nmm_format format;
+    nmm_dtype x_dtype, y_dtype;
+    int64_t min_m, max_m; /* a narrow range needs fewer kernels; M = 0 is always served */
+    int64_t reserved[9];
+} nmm_problem;
+
+typedef struct nmm_plan nmm_plan;
+
+typedef struct nmm_plan_info {
+    char config[NMM_NAME_BYTES];
+    char reason[128];       /* why that config, for people to read */
+    size_t workspace_bytes; /* enough for every M of the plan */
+    int64_t reserved[7];
+} nmm_plan_info;
+
+/* Chooses, compiles and loads all that the problem needs. `options` may be NULL. */
+NMM_API nmm_status nmm_plan_create(nmm_context *context, const nmm_problem *problem,
+                                   const nmm_plan_options *options, nmm_plan **plan);
+NMM_API void nmm_plan_destroy(nmm_plan *plan);
+/* What the plan does for `m` rows. */
+NMM_API nmm_status nmm_plan_describe(const nmm_plan *plan, int64_t m, nmm_plan_info *info);
+/* Never allocates, compiles or waits, so a CUDA graph can capture it. */
+NMM_API nmm_status nmm_plan_run(const nmm_plan *plan, const nmm_call *call);
+
+/* Runs a product through a plan that the context makes at first use and keeps. With no workspace
+ * in the call, it borrows one in stream order. `options` may be NULL. */
+NMM_API nmm_status nmm_linear(nmm_context *context, const nmm_call *call,
+                              const nmm_plan_options *options);
+/* The workspace that nmm_linear needs for this call; `y.data` may still be NULL. */
+NMM_API nmm_status nmm_linear_workspace(nmm_context *context, const nmm_call *call,
+                                        const nmm_plan_options *options, size_t *bytes);
+
+/* The configs worth trying at problem->max_m. Each is right at every M. Sets `count` to how many
+ * there are, and writes the first `capacity` names. `options` may be NULL; its flags count. */
+NMM_API nmm_status nmm_list_configs(nmm_context *context, const nmm_problem *problem,
+                                    const nmm_plan_options *options, char (*names)[NMM_NAME_BYTES],
+                                    int64_t capacity, int64_t *count);
+
+/* Gathers, rotates and quantizes X as a product with `weight` would, for several products to share.
+ * `codes` is [M, K] of x_code_dtype, or NMM_I8 for w4a4. `scales` is F32 [M, x_scale_cols]. */
+NMM_API nmm_status nmm_quantize_activations(nmm_context *context, const nmm_weight *weight,
+                                            const nmm_array *x, const nmm_array *codes,
+                                            const nmm_array *scales, void *stream);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,87 @@
+/* What a device must offer. Everything outside src/cpu and src/cuda knows only this table. */
+#ifndef NMM_CORE_BACKEND_H
+#define NMM_CORE_BACKEND_H
+
+#include "nibblemm.h"
+#include "portable/activations.h"
+#include "portable/weight_job.h"
+
+/* A checked problem, at one M. A kernel that is compiled for it serves every other M too. */
+typedef struct problem {
+    nmm_format format;
+    layout layout;
+    nmm_dtype x_dtype, y_dtype;
+    uint32_t flags;
+    int64_t m;
+} problem;
+
+/* One way to run a problem. */
+typedef struct config {
+    char name[NMM_NAME_BYTES];
+    int tile_m, tile_n, tile_k; /* the edges at which its behaviour changes */
+    int split_k;                /* parts of K that are summed apart; 1 for none */
+    bool suits_m;               /* worth timing at the problem's M */
+    int variant;                /* the back end's own */
+} config;
+
+#define MAX_CONFIGS 256
+
+typedef struct config_list {
+    int count;
+    config items[MAX_CONFIGS];
+} config_list;
+
+/* The checked operands of one product, with at least one row. */
+typedef struct operands {
+    const uint8_t *weight;
+    view x, x_scales, bias, y; /* x_scales is [M, cols], and bias [1, N] */
+    uint8_t *workspace;
+    void *stream;
+} operands;
+
+/* A config that is ready to launch: one block from malloc, which the caller frees. */
+typedef struct kernel kernel;
+
+/* Queues run number `index` of something to be timed. */
+typedef nmm_status (*timed_run)(void *argument, int index, void *stream);
+
+typedef struct backend {
+    const char *name; /* a device's name, before any ":N" */
+    /* Sets context->state. `index` is -1 for the current device; `arch` may be NULL. */
+    nmm_status (*open)(nmm_context *context, int index, const char *arch);
+    void (*close)(nmm_context *context);
+    void (*describe)(nmm_context *context, nmm_device_info *info);
+
+    /* Every config that gives the right result for the problem, whatever M is. */
+    void (*list_configs)(nmm_context *context, const problem *p, config_list *list);
+    /* The index in that list of the config to use when nothing was measured. */
+    int (*default_config)(nmm_context *context, const problem *p, const config_list *list);
+    /* May run on several threads at once. */
+    nmm_status (*compile)(nmm_context *context, const problem *p, const config *c, kernel **made);
+    /* Enough for any M up to `m`. */
+    size_t (*workspace_bytes)(const kernel *k, int64_t m);
+    nmm_status (*launch)(nmm_context *context, const kernel *k, const operands *o);
+    /* The time of one run, in microseconds: the median over `repeats` batches of `count` runs. */
+    nmm_status (*time)(nmm_context *context, timed_run run, void *argument, int count, int repeats,
+                       double *microseconds);
+
+    nmm_status (*run_rows_job)(nmm_context *context, const rows_job *job, void *stream);
+    nmm_status (*run_weight_job)(nmm_context *context, const weight_job *job, void *stream);
+
+    /* Refuses, by `name`, memory that the device cannot reach. */
+    nmm_status (*check_memory)(nmm_context *context, const char *name, const void *data);
+    nmm_status (*allocate)(nmm_context *context, size_t bytes, void **data);
+    nmm_status (*release)(nmm_context *context, void *data);
+    /* Short-lived memory, taken and returned in stream order. */
+    nmm_status (*borrow)(nmm_context *context, size_t bytes, void *stream, void **data);
+    void (*give_back)(nmm_context *context, void *data, void *stream);
+    /* Copies `rows` runs of `bytes`, in any direction, in stream order. Pitches are in bytes. */
+    nmm_status (*copy)(nmm_context *context, void *to, size_t to_pitch, const void *from,
+                       size_t from_pitch, size_t bytes, size_t rows, void *stream);
+    nmm_status (*fill)(nmm_context *context, void *to, uint8_t byte, size_t bytes, void *stream);
+    nmm_status (*synchronize)(nmm_context *context, void *stream);
+} backend;
+
+extern const backend cpu_backend, cuda_backend;
+
+#endif

@@ -1,0 +1,52 @@
+/* The first step of a call: every operand is checked here, once, for all back ends. */
+#ifndef NMM_CORE_CHECK_H
+#define NMM_CORE_CHECK_H
+
+#include "core/backend.h"
+
+#define MAX_M ((int64_t)1 << 30)
+#define MAX_OUTPUTS ((int64_t)1 << 39) /* M * N, so that tiles can be counted in 32 bits */
+
+/* Refuses a NULL argument by its name. */
+#define CHECK_GIVEN(argument)                                                                      \
+    do {                                                                                           \
+        if (!(argument)) return REFUSE("%s is NULL", #argument);                                   \
+    } while (0)
+#define CHECK_RESERVED(name, holder)                                                               \
+    TRY(check_reserved((name), (holder)->reserved, sizeof(holder)->reserved))
+
+#define DTYPE_SET(dtype) (1U << (dtype))
+#define FLOAT_DTYPES (DTYPE_SET(NMM_F32) | DTYPE_SET(NMM_F16) | DTYPE_SET(NMM_BF16))
+
+/* What an array must be. */
+typedef struct array_rule {
+    const char *name;
+    uint32_t dtypes;    /* a DTYPE_SET */
+    int64_t rows, cols; /* if either is 1, the other orientation is taken too */
+    bool output;
+} array_rule;
+
+nmm_status check_reserved(const char *name, const void *reserved, size_t bytes);
+nmm_status check_dtype(const char *name, nmm_dtype dtype, uint32_t allowed);
+nmm_status check_array(nmm_context *context, const nmm_array *array, array_rule rule, view *v);
+/* Refuses an output whose memory meets another operand's. Either may be absent. */
+nmm_status check_apart(const char *output_name, const view *output, const char *other_name,
+                       const view *other);
+/* Contiguous rows of `dtype` at `data`. */
+view dense_view(const void *data, int dtype, int64_t rows, int64_t cols);
+
+nmm_status check_weight(nmm_context *context, const char *name, const nmm_weight *weight,
+                        layout *l);
+/* The dtypes that X may have as codes. */
+uint32_t x_code_dtypes(const layout *l);
+/* Sets p->m to max_m. `options` is not NULL. */
+nmm_status check_problem(const nmm_problem *given, const nmm_plan_options *options, problem *p);
+/* Checks all of a call but its workspace. */
+nmm_status check_call(nmm_context *context, const problem *p, const nmm_call *call, operands *o);
+nmm_status check_workspace(nmm_context *context, const problem *p, const nmm_call *call,
+                           size_t needed, operands *o);
+
+/* Whether rows start on multiples of 16 bytes, and columns are adjacent. */
+bool view_is_aligned(const view *v);
+
+#endif

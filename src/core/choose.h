@@ -1,0 +1,19 @@
+/* The second step of a call: which config runs a problem. */
+#ifndef NMM_CORE_CHOOSE_H
+#define NMM_CORE_CHOOSE_H
+
+#include "core/backend.h"
+
+typedef struct choice {
+    config config;
+    const char *reason; /* static text */
+} choice;
+
+/* The largest M of the bucket that holds `m`. All of a bucket shares one choice. */
+int64_t m_bucket(int64_t m);
+
+/* Chooses for the bucket of p->m. `options` is not NULL. Compiles nothing. */
+nmm_status choose_config(nmm_context *context, const problem *p, const nmm_plan_options *options,
+                         choice *chosen);
+
+#endif

@@ -1,0 +1,19 @@
+#ifndef NMM_CORE_CONTEXT_H
+#define NMM_CORE_CONTEXT_H
+
+#include <stdatomic.h>
+
+#include "core/backend.h"
+
+struct nmm_context {
+    const backend *backend;
+    void *state;     /* the back end's */
+    char *cache_dir; /* NULL without a disk cache */
+    bool never_compile;
+    atomic_int threads; /* 0 for the default */
+    nmm_parallel_for parallel_for;
+    void *pool;
+    struct plan_cache *plans; /* nmm_linear's */
+};
+
+#endif

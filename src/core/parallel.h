@@ -1,0 +1,17 @@
+/* The library's one parallel loop, on the caller's pool or on OpenMP's. */
+#ifndef NMM_CORE_PARALLEL_H
+#define NMM_CORE_PARALLEL_H
+
+#include "nibblemm.h"
+
+/* `worker` is below the loop's `workers`, and no two running items share one. */
+typedef void (*parallel_item)(void *argument, int64_t item, int worker);
+
+int parallel_threads(const nmm_context *context);
+
+/* Runs every item once, on at most `workers` threads. Items are handed out in order, each to the
+ * first thread that is free, so an item may wait for an earlier one. */
+void parallel_run(const nmm_context *context, int workers, int64_t items, parallel_item run,
+                  void *argument);
+
+#endif

@@ -1,0 +1,105 @@
+/* The packed layout of a weight. docs/architecture.md gives the reasons for it.
+ *
+ *   weight  blocks[ceil(N / 64)][ceil(K / 128)], row scales, table, x_scale, perm
+ *   block   cells[bits][64 rows], scales[groups][64 rows], zeros[groups][64 rows]
+ *   cell    16 bytes of one row: four 32-bit words, one for each thread of an MMA quad
+ *
+ * A row of a block is four chunks of 32 codes. At 8 bits a chunk is two cells. At 4 bits it is one,
+ * a code to a nibble. At 2 bits, cell c holds chunk 2c in bits 0-1 of its nibbles and chunk 2c + 1
+ * in bits 2-3. At 3 bits, cell c holds chunk c in bits 0-2, and bit c of chunk 3 in bit 3.
+ * All padding is zero bits.
+ */
+#ifndef NMM_PORTABLE_LAYOUT_H
+#define NMM_PORTABLE_LAYOUT_H
+
+#include "portable/numbers.h"
+
+#define PACKED_VERSION 1
+
+#define BLOCK_ROWS 64
+#define BLOCK_COLS 128
+#define CHUNK_COLS 32
+#define BLOCK_CHUNKS (BLOCK_COLS / CHUNK_COLS)
+#define CELL_BYTES 16
+#define CELL_STRIDE (BLOCK_ROWS * CELL_BYTES) /* from one cell of a row to its next */
+
+/* What a code stands for. */
+#define VALUES_UNIFORM 0 /* itself, less a zero point */
+#define VALUES_E4M3 1
+#define VALUES_TABLE 2
+#define VALUES_PAIRS 3 /* two adjacent codes pick a pair, the even one as the high part */
+
+/* The order of the codes in a cell: the one that its decoder turns into MMA fragments fastest. */
+#define ORDER_BYTES 0  /* for 8-bit MMAs; uniform codes are stored as two's complement */
+#define ORDER_HALVES 1 /* for 16-bit MMAs: adjacent columns lie 16 bits apart */
+#define ORDER_PAIRS 2  /* for 16-bit MMAs, by table: adjacent columns share a byte */
+
+typedef struct layout {
+    int64_t n, k;
+    int64_t row_blocks, col_blocks;
+    int64_t groups; /* scales in a row of the plain form */
+    /* Byte offsets. Row scales cover whole blocks of rows, and keep their dtype. */
+    int64_t row_scales_at, table_at, x_scale_at, perm_at, bytes;
+    int bits, values, order;
+    int x_codes; /* the dtype that activations are quantized to; 0 if they are not */
+    int scale_dtype;
+    int group;        /* columns that share a scale; 0 for the whole row */
+    int scale_rows;   /* rows that share a scale: 1, or 128, when a block holds a single scale */
+    int block_groups; /* scales in a row of a block; a group of 256 stands in both its blocks */
+    int has_zeros;    /* with one zero a row, each block repeats it */
+    int table_floats; /* 0 without a table */
+    int scales_in_block, zeros_in_block, block_bytes;
+} layout;
+
+/* The column, in its chunk, of nibble `nibble` of word `word`. */
+PORTABLE int nibble_column(int order, int word, int nibble) {
+    if (order == ORDER_BYTES) return 4 * word + nibble / 2 + nibble % 2 * 16;
+    if (order == ORDER_HALVES) return 2 * word + nibble % 4 * 8 + nibble / 4;
+    return 2 * word + nibble / 2 * 8 + nibble % 2;
+}
+
+/* The column, among its cell's 16, of byte `byte` of word `word`, at 8 bits. */
+PORTABLE int byte_column(int order, int word, int byte) {
+    return order == ORDER_BYTES ? 4 * word + byte : 2 * word + byte % 2 * 8 + byte / 2;
+}
+
+/* What a code is XORed with when it is stored. */
+PORTABLE int stored_flip(const layout *l) {
+    return l->order == ORDER_BYTES && l->values == VALUES_UNIFORM ? 1 << (l->bits - 1) : 0;
+}
+
+/* The word of chunk 3, from the words of the three cells of a 3-bit row. Bit 3 of each nibble of
+ * the result is arbitrary. */
+PORTABLE uint32_t gather_spare_bits(uint32_t first, uint32_t second, uint32_t third) {
+    uint32_t low = (first >> 3 & 0x11111111U) | (second >> 2 & ~0x11111111U);
+    return (low & 0x33333333U) | (third >> 1 & ~0x33333333U);
+}
+
+/* The offset of the block that holds (row, col). */
+PORTABLE int64_t block_offset(const layout *l, int64_t row, int64_t col) {
+    return (row / BLOCK_ROWS * l->col_blocks + col / BLOCK_COLS) * l->block_bytes;
+}
+
+/* The offset of a row's first cell in the block that holds (row, col). */
+PORTABLE int64_t cells_offset(const layout *l, int64_t row, int64_t col) {
+    return block_offset(l, row, col) + row % BLOCK_ROWS * CELL_BYTES;
+}
+
+/* Where (row, col)'s scale and zero stand among those of its block. */
+PORTABLE int group_slot(const layout *l, int64_t row, int64_t col) {
+    if (l->scale_rows > 1) return 0;
+    int group = (int)(col % BLOCK_COLS) * l->block_groups / BLOCK_COLS;
+    return group * BLOCK_ROWS + (int)(row % BLOCK_ROWS);
+}
+
+PORTABLE int64_t scale_offset(const layout *l, int64_t row, int64_t col) {
+    int64_t size = dtype_bits(l->scale_dtype) / 8;
+    if (!l->group) return l->row_scales_at + row * size;
+    return block_offset(l, row, col) + l->scales_in_block + group_slot(l, row, col) * size;
+}
+
+PORTABLE int64_t zero_offset(const layout *l, int64_t row, int64_t col) {
+    return block_offset(l, row, col) + l->zeros_in_block + group_slot(l, row, col);
+}
+
+#endif

@@ -1,0 +1,47 @@
+/* Work on a weight, cut into items that are independent of one another. */
+#ifndef NMM_PORTABLE_WEIGHT_JOB_H
+#define NMM_PORTABLE_WEIGHT_JOB_H
+
+#include "portable/layout.h"
+#include "portable/view.h"
+
+typedef enum weight_task {
+    TASK_FIND_FAULT,    /* `dense`, of any dtype -> `fault` */
+    TASK_CHOOSE_SCALES, /* `dense` -> `scales`, `zeros` */
+    TASK_PACK,          /* `codes` or else `dense`, with `scales`, `zeros` -> `packed` */
+    TASK_UNPACK,        /* `packed` -> those of `codes`, `scales`, `zeros` that are present */
+    TASK_DEQUANTIZE,    /* `packed` -> `dense` */
+    WEIGHT_TASKS
+} weight_task;
+
+#define NO_FAULT (~(uint64_t)0)
+
+typedef struct weight_job {
+    layout layout;
+    uint8_t *packed;
+    /* The job covers `rows` rows from `first_row`, a multiple of 128. `dense` holds those alone. */
+    int64_t first_row, rows;
+    view dense, codes, scales, zeros;
+    view importance;           /* of each column, for the search */
+    const float *table;        /* for quantizing */
+    uint64_t *fault;           /* lowered to row * cols + col of each faulty element */
+    float table_magnitude;     /* the table's largest */
+    float importance_scale;    /* brings the largest importance to 1 */
+    int byte_mask, byte_limit; /* a byte is a fault if (byte & byte_mask) >= byte_limit */
+    int byte_codes, search;
+    weight_task task;
+    int team; /* lanes that share an item: 1 on the CPU, a power of two up to 32 on the GPU */
+} weight_job;
+
+#define FAULT_SPAN 1024 /* columns in one item of TASK_FIND_FAULT */
+
+PORTABLE int64_t weight_job_items(const weight_job *job) {
+    const layout *l = &job->layout;
+    if (job->task == TASK_FIND_FAULT)
+        return job->dense.rows * ceil_div(job->dense.cols, FAULT_SPAN);
+    if (job->task == TASK_CHOOSE_SCALES) return ceil_div(job->rows, l->scale_rows) * l->groups;
+    if (job->task == TASK_PACK) return round_up(job->rows, BLOCK_ROWS) * l->col_blocks;
+    return job->rows * l->col_blocks * BLOCK_CHUNKS;
+}
+
+#endif
