@@ -1,0 +1,117 @@
+/* The CPU's entry in the table of back ends, with its memory and its clock. */
+#include <stdlib.h>
+#include <time.h>
+
+#include "core/context.h"
+#include "core/error.h"
+#include "cpu/cpu.h"
+
+#define ALLOCATION_ALIGNMENT 64
+
+static nmm_status cpu_open(nmm_context *context, int index, const char *arch) {
+    if (index > 0) return FAIL(NMM_UNAVAILABLE, "there is no cpu:%d; use \"cpu\"", index);
+    const instruction_set *set = NULL;
+    TRY(find_instruction_set(arch && *arch ? arch : NULL, &set));
+    context->state = (void *)set;
+    return NMM_OK;
+}
+
+static void cpu_close(nmm_context *context) { context->state = NULL; }
+
+static double now_microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+}
+
+static int compare_doubles(const void *a, const void *b) {
+    double left = *(const double *)a, right = *(const double *)b;
+    return (left > right) - (left < right);
+}
+
+static nmm_status cpu_time(nmm_context *context, timed_run run, void *argument, int count,
+                           int repeats, double *microseconds) {
+    (void)context;
+    double *batches = malloc((size_t)repeats * sizeof *batches);
+    if (!batches) return NO_MEMORY("timings");
+    nmm_status status = NMM_OK;
+    for (int batch = 0; batch < repeats; batch++) {
+        double start = now_microseconds();
+        for (int i = 0; i < count && status == NMM_OK; i++) status = run(argument, i, NULL);
+        batches[batch] = (now_microseconds() - start) / count;
+    }
+    qsort(batches, (size_t)repeats, sizeof *batches, compare_doubles);
+    *microseconds = batches[repeats / 2];
+    free(batches);
+    return status;
+}
+
+static nmm_status cpu_check_memory(nmm_context *context, const char *name, const void *data) {
+    (void)context, (void)name, (void)data;
+    return NMM_OK;
+}
+
+static nmm_status cpu_allocate(nmm_context *context, size_t bytes, void **data) {
+    (void)context;
+    if (posix_memalign(data, ALLOCATION_ALIGNMENT, bytes ? bytes : 1) == 0) return NMM_OK;
+    return FAIL(NMM_OUT_OF_MEMORY, "out of host memory for %zu bytes", bytes);
+}
+
+static nmm_status cpu_release(nmm_context *context, void *data) {
+    (void)context;
+    free(data);
+    return NMM_OK;
+}
+
+static nmm_status cpu_borrow(nmm_context *context, size_t bytes, void *stream, void **data) {
+    (void)stream;
+    return cpu_allocate(context, bytes, data);
+}
+
+static void cpu_give_back(nmm_context *context, void *data, void *stream) {
+    (void)stream;
+    cpu_release(context, data);
+}
+
+static nmm_status cpu_copy(nmm_context *context, void *to, size_t to_pitch, const void *from,
+                           size_t from_pitch, size_t bytes, size_t rows, void *stream) {
+    (void)context, (void)stream;
+    for (size_t row = 0; row < rows && bytes; row++)
+        memmove((uint8_t *)to + row * to_pitch, (const uint8_t *)from + row * from_pitch, bytes);
+    return NMM_OK;
+}
+
+static nmm_status cpu_fill(nmm_context *context, void *to, uint8_t byte, size_t bytes,
+                           void *stream) {
+    (void)context, (void)stream;
+    if (bytes) memset(to, byte, bytes);
+    return NMM_OK;
+}
+
+static nmm_status cpu_synchronize(nmm_context *context, void *stream) {
+    (void)context, (void)stream;
+    return NMM_OK;
+}
+
+const backend cpu_backend = {
+    .name = "cpu",
+    .open = cpu_open,
+    .close = cpu_close,
+    .describe = cpu_describe,
+    .list_configs = cpu_list_configs,
+    .default_config = cpu_default_config,
+    .compile = cpu_compile,
+    .workspace_bytes = cpu_workspace_bytes,
+    .launch = cpu_launch,
+    .time = cpu_time,
+    .run_rows_job = cpu_run_rows_job,
+    .run_weight_job = cpu_run_weight_job,
+    .check_memory = cpu_check_memory,
+    .allocate = cpu_allocate,
+    .release = cpu_release,
+    .borrow = cpu_borrow,
+    .give_back = cpu_give_back,
+    .copy = cpu_copy,
+    .fill = cpu_fill,
+    .synchronize = cpu_synchronize,
+};

@@ -1,0 +1,2 @@
+#define KERNEL_SET avx512_kernels
+#include "cpu/kernels/all.h"

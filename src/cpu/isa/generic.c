@@ -1,0 +1,2 @@
+#define KERNEL_SET generic_kernels
+#include "cpu/kernels/all.h"

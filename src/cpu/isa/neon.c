@@ -1,0 +1,2 @@
+#define KERNEL_SET neon_kernels
+#include "cpu/kernels/all.h"

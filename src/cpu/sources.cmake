@@ -1,0 +1,18 @@
+file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
+target_sources(nibblemm_objects PRIVATE ${cpu_sources})
+
+# Each instruction set's file is the same kernels over its own vector layer.
+function(nibblemm_instruction_set name)
+  set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/isa/${name}.c)
+  target_sources(nibblemm_objects PRIVATE ${source})
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+nibblemm_instruction_set(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  nibblemm_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  nibblemm_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma
+                           -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  nibblemm_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()
