@@ -3,6 +3,7 @@
 #define NMM_CORE_CHECK_H
 
 #include "core/backend.h"
+#include "core/error.h"
 
 #define MAX_M ((int64_t)1 << 30)
 #define MAX_OUTPUTS ((int64_t)1 << 39) /* M * N, so that tiles can be counted in 32 bits */
@@ -21,8 +22,9 @@
 /* What an array must be. */
 typedef struct array_rule {
     const char *name;
-    uint32_t dtypes;    /* a DTYPE_SET */
-    int64_t rows, cols; /* if either is 1, the other orientation is taken too */
+    uint32_t dtypes; /* a DTYPE_SET */
+    int64_t rows, cols;
+    bool vector; /* it may be given as a row or as a column */
     bool output;
 } array_rule;
 
@@ -37,6 +39,8 @@ view dense_view(const void *data, int dtype, int64_t rows, int64_t cols);
 
 nmm_status check_weight(nmm_context *context, const char *name, const nmm_weight *weight,
                         layout *l);
+view packed_view(const void *packed, const layout *l);
+nmm_status check_m(const char *name, int64_t m, int64_t n);
 /* The dtypes that X may have as codes. */
 uint32_t x_code_dtypes(const layout *l);
 /* Sets p->m to max_m. `options` is not NULL. */

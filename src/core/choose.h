@@ -9,6 +9,8 @@ typedef struct choice {
     const char *reason; /* static text */
 } choice;
 
+extern const nmm_plan_options default_plan_options;
+
 /* The largest M of the bucket that holds `m`. All of a bucket shares one choice. */
 int64_t m_bucket(int64_t m);
 

@@ -16,4 +16,7 @@ struct nmm_context {
     struct plan_cache *plans; /* nmm_linear's */
 };
 
+/* An environment variable, or NULL if it is unset or empty. */
+const char *setting(const char *name);
+
 #endif

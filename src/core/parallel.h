@@ -4,6 +4,8 @@
 
 #include "nibblemm.h"
 
+#define MAX_THREADS 1024
+
 /* `worker` is below the loop's `workers`, and no two running items share one. */
 typedef void (*parallel_item)(void *argument, int64_t item, int worker);
 

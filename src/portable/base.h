@@ -14,6 +14,7 @@ typedef unsigned long long uint64_t;
 typedef unsigned long long uintptr_t;
 #define PORTABLE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define KEEP_ROLLED _Pragma("unroll 1")
 #else
 #include <math.h>
 #include <stdbool.h>
@@ -21,6 +22,7 @@ typedef unsigned long long uintptr_t;
 #include <string.h>
 #define PORTABLE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 32")
+#define KEEP_ROLLED _Pragma("GCC unroll 1")
 #endif
 
 /* A loop with a constant count, unrolled so that the arrays it indexes stay in registers. */

@@ -20,6 +20,7 @@
 #define BLOCK_COLS 128
 #define CHUNK_COLS 32
 #define BLOCK_CHUNKS (BLOCK_COLS / CHUNK_COLS)
+#define SCALE_BLOCK 128 /* the side of the square under one scale, where rows share scales */
 #define CELL_BYTES 16
 #define CELL_STRIDE (BLOCK_ROWS * CELL_BYTES) /* from one cell of a row to its next */
 
@@ -73,6 +74,15 @@ PORTABLE int stored_flip(const layout *l) {
 PORTABLE uint32_t gather_spare_bits(uint32_t first, uint32_t second, uint32_t third) {
     uint32_t low = (first >> 3 & 0x11111111U) | (second >> 2 & ~0x11111111U);
     return (low & 0x33333333U) | (third >> 1 & ~0x33333333U);
+}
+
+/* Where the scale of (row, col) stands in the plain form. */
+PORTABLE int64_t scale_row(const layout *l, int64_t row) {
+    return l->scale_rows > 1 ? row / SCALE_BLOCK : row;
+}
+
+PORTABLE int64_t scale_col(const layout *l, int64_t col) {
+    return l->group ? (int)col / l->group : 0;
 }
 
 /* The offset of the block that holds (row, col). */

@@ -22,11 +22,10 @@ typedef struct weight_job {
     /* The job covers `rows` rows from `first_row`, a multiple of 128. `dense` holds those alone. */
     int64_t first_row, rows;
     view dense, codes, scales, zeros;
-    view importance;           /* of each column, for the search */
+    const float *importance;   /* of each column, at most 1, for the search; NULL for all alike */
     const float *table;        /* for quantizing */
     uint64_t *fault;           /* lowered to row * cols + col of each faulty element */
     float table_magnitude;     /* the table's largest */
-    float importance_scale;    /* brings the largest importance to 1 */
     int byte_mask, byte_limit; /* a byte is a fault if (byte & byte_mask) >= byte_limit */
     int byte_codes, search;
     weight_task task;

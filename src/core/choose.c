@@ -1,0 +1,75 @@
+#include "core/choose.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+#include "core/check.h"
+#include "core/context.h"
+#include "core/format.h"
+
+const nmm_plan_options default_plan_options;
+
+/* Powers of two, and from 48 on the halfway points too. */
+int64_t m_bucket(int64_t m) {
+    int64_t power = m > 1 ? (int64_t)1 << (64 - __builtin_clzll((uint64_t)m - 1)) : 1;
+    return power > 32 && m <= power / 4 * 3 ? power / 4 * 3 : power;
+}
+
+/* The caller frees the list. */
+static nmm_status list_for_bucket(nmm_context *context, problem *p, config_list **list) {
+    *list = malloc(sizeof **list);
+    if (!*list) return NO_MEMORY("a list of configs");
+    (*list)->count = 0;
+    p->m = m_bucket(p->m);
+    context->backend->list_configs(context, p, *list);
+    return NMM_OK;
+}
+
+static nmm_status find_named(const problem *p, const config_list *list, const char *name,
+                             choice *chosen) {
+    for (int i = 0; i < list->count; i++) {
+        if (strcasecmp(list->items[i].name, name) != 0) continue;
+        *chosen = (choice){list->items[i], "named by the caller"};
+        return NMM_OK;
+    }
+    char scheme[NMM_NAME_BYTES];
+    format_name(&p->format, scheme);
+    return REFUSE("config: \"%.64s\" is not one for %s on this device; one that is: %s", name,
+                  scheme, list->items[0].name);
+}
+
+nmm_status choose_config(nmm_context *context, const problem *p, const nmm_plan_options *options,
+                         choice *chosen) {
+    problem bucket = *p;
+    config_list *list;
+    TRY(list_for_bucket(context, &bucket, &list));
+    nmm_status status = NMM_OK;
+    if (!list->count) status = FAIL(NMM_UNAVAILABLE, "no config of this scheme fits the device");
+    else if (options->config) status = find_named(p, list, options->config, chosen);
+    else
+        *chosen = (choice){list->items[context->backend->default_config(context, &bucket, list)],
+                           "the back end's rule for this shape"};
+    free(list);
+    return status;
+}
+
+nmm_status nmm_list_configs(nmm_context *context, const nmm_problem *problem,
+                            const nmm_plan_options *options, char (*names)[NMM_NAME_BYTES],
+                            int64_t capacity, int64_t *count) {
+    CHECK_GIVEN(context);
+    CHECK_GIVEN(problem);
+    CHECK_GIVEN(count);
+    if (capacity > 0) CHECK_GIVEN(names);
+    struct problem p;
+    config_list *list;
+    TRY(check_problem(problem, options ? options : &default_plan_options, &p));
+    TRY(list_for_bucket(context, &p, &list));
+    *count = 0;
+    for (int i = 0; i < list->count; i++) {
+        if (!list->items[i].suits_m) continue;
+        if (*count < capacity) memcpy(names[*count], list->items[i].name, NMM_NAME_BYTES);
+        ++*count;
+    }
+    free(list);
+    return NMM_OK;
+}
