@@ -35,3 +35,5 @@ add_library(nibblemm::nibblemm ALIAS nibblemm)
 target_link_libraries(nibblemm PRIVATE nibblemm_objects)
 target_include_directories(nibblemm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(nibblemm PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+include(python/sources.cmake)

@@ -1,0 +1,220 @@
+/* nibblemm._native: the public C functions, one for one. Whatever may take long runs without the
+ * GIL. The arguments keep every array alive meanwhile. */
+#include "convert.h"
+
+#include <stdlib.h>
+
+#define WITHOUT_GIL(statement)                                                                     \
+    do {                                                                                           \
+        PyThreadState *thread_ = PyEval_SaveThread();                                              \
+        statement;                                                                                 \
+        PyEval_RestoreThread(thread_);                                                             \
+    } while (0)
+
+#define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
+
+/* Declares `context`, `stream` and `status`, and reads the first two and then the others. */
+#define PARSE_CALL(types, ...)                                                                     \
+    nmm_context *context = NULL;                                                                   \
+    void *stream = NULL;                                                                           \
+    nmm_status status = NMM_OK;                                                                    \
+    if (!PyArg_ParseTuple(args, "O&O&" types, to_pointer, &context, to_pointer, &stream,           \
+                          __VA_ARGS__))                                                            \
+    return NULL
+
+/* Never destroyed: a captured CUDA graph may use its kernels until the process ends. */
+FUNCTION(create_context) {
+    nmm_context_options options = {0};
+    if (!PyArg_ParseTuple(args, "s", &options.device)) return NULL;
+    nmm_context *context = NULL;
+    nmm_status status = NMM_OK;
+    WITHOUT_GIL(status = nmm_context_create(&options, &context));
+    return status == NMM_OK ? PyLong_FromVoidPtr(context) : none_or_raise(status);
+}
+
+static PyObject *describe_member(const nmm_array *member) {
+    return Py_BuildValue("iLL", (int)member->dtype, (long long)member->rows,
+                         (long long)member->cols);
+}
+
+FUNCTION(describe_format) {
+    const char *scheme = NULL;
+    long long n = 0;
+    long long k = 0;
+    int dense_dtype = 0;
+    int scale_dtype = 0;
+    int has_perm = 0;
+    int has_x_scale = 0;
+    if (!PyArg_ParseTuple(args, "sLLiipp", &scheme, &n, &k, &dense_dtype, &scale_dtype, &has_perm,
+                          &has_x_scale))
+        return NULL;
+    nmm_format format = {0};
+    nmm_status status = nmm_format_parse(scheme, n, k, (nmm_dtype)dense_dtype, &format);
+    if (status != NMM_OK) return none_or_raise(status);
+    if (scale_dtype) format.scale_dtype = (nmm_dtype)scale_dtype;
+    format.has_perm = has_perm;
+    format.has_x_scale = has_x_scale;
+    nmm_format_info info = {0};
+    status = nmm_format_describe(&format, &info);
+    if (status != NMM_OK) return none_or_raise(status);
+    const nmm_plain *p = &info.plain;
+    return Py_BuildValue("y#siiiLn(NNNNNN)", (const char *)&format, (Py_ssize_t)sizeof format,
+                         info.scheme, format.group, format.hadamard, (int)info.x_code_dtype,
+                         (long long)info.x_scale_cols, (Py_ssize_t)info.packed_bytes,
+                         describe_member(&p->codes), describe_member(&p->scales),
+                         describe_member(&p->zeros), describe_member(&p->table),
+                         describe_member(&p->perm), describe_member(&p->x_scale));
+}
+
+FUNCTION(quantize) {
+    nmm_array dense = {0};
+    nmm_quantize_options options = {0};
+    nmm_weight weight = {0};
+    PARSE_CALL("O&O&O&", to_array, &dense, to_quantize_options, &options, to_weight, &weight);
+    WITHOUT_GIL(status = nmm_quantize(context, &dense, &options, &weight, stream));
+    return none_or_raise(status);
+}
+
+FUNCTION(fit_table) {
+    nmm_format format = {0};
+    nmm_array dense = {0};
+    nmm_quantize_options options = {0};
+    nmm_array table = {0};
+    PARSE_CALL("O&O&O&O&", to_format, &format, to_array, &dense, to_quantize_options, &options,
+               to_array, &table);
+    WITHOUT_GIL(status = nmm_fit_table(context, &format, &dense, &options, &table, stream));
+    return none_or_raise(status);
+}
+
+FUNCTION(pack) {
+    nmm_plain plain = {0};
+    nmm_weight weight = {0};
+    PARSE_CALL("O&O&", to_plain, &plain, to_weight, &weight);
+    WITHOUT_GIL(status = nmm_pack(context, &plain, &weight, stream));
+    return none_or_raise(status);
+}
+
+FUNCTION(unpack) {
+    nmm_weight weight = {0};
+    nmm_plain plain = {0};
+    PARSE_CALL("O&O&", to_weight, &weight, to_plain, &plain);
+    WITHOUT_GIL(status = nmm_unpack(context, &weight, &plain, stream));
+    return none_or_raise(status);
+}
+
+FUNCTION(dequantize) {
+    nmm_weight weight = {0};
+    nmm_array dense = {0};
+    PARSE_CALL("O&O&", to_weight, &weight, to_array, &dense);
+    WITHOUT_GIL(status = nmm_dequantize(context, &weight, &dense, stream));
+    return none_or_raise(status);
+}
+
+FUNCTION(concat) {
+    PyObject *list = NULL;
+    nmm_weight joined = {0};
+    PARSE_CALL("O!O&", &PyList_Type, &list, to_weight, &joined);
+    Py_ssize_t count = PyList_Size(list);
+    nmm_weight *parts = calloc((size_t)count + 1, sizeof *parts);
+    if (!parts) return PyErr_NoMemory();
+    Py_ssize_t read = 0;
+    while (read < count && to_weight(PyList_GetItem(list, read), &parts[read])) read++;
+    if (read == count) WITHOUT_GIL(status = nmm_concat(context, parts, count, &joined, stream));
+    free(parts);
+    return read == count ? none_or_raise(status) : NULL;
+}
+
+FUNCTION(quantize_activations) {
+    nmm_weight weight = {0};
+    nmm_array x = {0};
+    nmm_array codes = {0};
+    nmm_array scales = {0};
+    PARSE_CALL("O&O&O&O&", to_weight, &weight, to_array, &x, to_array, &codes, to_array, &scales);
+    WITHOUT_GIL(status = nmm_quantize_activations(context, &weight, &x, &codes, &scales, stream));
+    return none_or_raise(status);
+}
+
+/* Runs the product, unless it has no workspace and needs one: `missing` is then its size. */
+static nmm_status run_or_ask(nmm_context *context, const nmm_call *call,
+                             const nmm_plan_options *options, size_t *missing) {
+    if (!call->workspace) {
+        nmm_status status = nmm_linear_workspace(context, call, options, missing);
+        if (status != NMM_OK || *missing) return status;
+    }
+    return nmm_linear(context, call, options);
+}
+
+FUNCTION(linear) {
+    nmm_weight weight = {0};
+    nmm_call call = {.weight = &weight};
+    nmm_plan_options options = {0};
+    nmm_array workspace = {0};
+    PARSE_CALL("O&O&O&O&O&zIO&", to_weight, &weight, to_array, &call.x, to_array, &call.x_scales,
+               to_array, &call.bias, to_array, &call.y, &options.config, &options.flags, to_array,
+               &workspace);
+    call.workspace = workspace.data;
+    call.workspace_bytes = (size_t)workspace.cols;
+    call.stream = stream;
+    size_t missing = 0;
+    WITHOUT_GIL(status = run_or_ask(context, &call, &options, &missing));
+    return status == NMM_OK ? PyLong_FromSize_t(missing) : none_or_raise(status);
+}
+
+static PyObject *list_of_names(char (*names)[NMM_NAME_BYTES], int64_t count) {
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (int64_t i = 0; list && i < count; i++) {
+        PyObject *name = PyUnicode_FromString(names[i]);
+        if (!name || PyList_SetItem(list, (Py_ssize_t)i, name) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
+FUNCTION(list_configs) {
+    nmm_context *context = NULL;
+    nmm_problem problem = {.y_dtype = NMM_F32};
+    int x_dtype = 0;
+    long long m = 0;
+    nmm_plan_options options = {0};
+    if (!PyArg_ParseTuple(args, "O&O&iLI", to_pointer, &context, to_format, &problem.format,
+                          &x_dtype, &m, &options.flags))
+        return NULL;
+    problem.x_dtype = (nmm_dtype)x_dtype;
+    problem.min_m = problem.max_m = m;
+    int64_t count = 0;
+    nmm_status status = nmm_list_configs(context, &problem, &options, NULL, 0, &count);
+    if (status != NMM_OK) return none_or_raise(status);
+    char(*names)[NMM_NAME_BYTES] = calloc((size_t)count + 1, NMM_NAME_BYTES);
+    if (!names) return PyErr_NoMemory();
+    status = nmm_list_configs(context, &problem, &options, names, count, &count);
+    PyObject *list = status == NMM_OK ? list_of_names(names, count) : none_or_raise(status);
+    free(names);
+    return list;
+}
+
+#define ENTRY(name)                                                                                \
+    { #name, name, METH_VARARGS, NULL }
+
+static PyMethodDef functions[] = {
+    ENTRY(create_context), ENTRY(describe_format),
+    ENTRY(quantize),       ENTRY(fit_table),
+    ENTRY(pack),           ENTRY(unpack),
+    ENTRY(dequantize),     ENTRY(concat),
+    ENTRY(linear),         ENTRY(quantize_activations),
+    ENTRY(list_configs),   {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "nibblemm._native",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddStringConstant(module, "VERSION", nmm_version()) < 0 ||
+                   PyModule_AddIntConstant(module, "PACKED_VERSION", nmm_packed_version()) < 0 ||
+                   PyModule_AddIntConstant(module, "FAST_ACCUMULATION", NMM_FAST_ACCUMULATION) < 0))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,23 @@
+"""Low-bit matrix products, Y = X @ W.T + bias, on CPUs and NVIDIA GPUs.
+
+NumPy arrays or torch tensors go in, and the same kind comes out. `nibblemm.torch` has layers.
+"""
+
+from nibblemm._files import load, save
+from nibblemm._linear import configs, linear, quantize_activations
+from nibblemm._native import VERSION
+from nibblemm._quantize import fit_table, quantize
+from nibblemm._weight import Weight, concat
+
+__version__ = VERSION
+__all__ = [
+    "Weight",
+    "concat",
+    "configs",
+    "fit_table",
+    "linear",
+    "load",
+    "quantize",
+    "quantize_activations",
+    "save",
+]

@@ -1,0 +1,84 @@
+"""Formats: all that fixes a weight's bytes, except its values."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nibblemm import _native
+from nibblemm._dtypes import F32, NAMES, dtype_id
+
+MEMBERS = ("codes", "scales", "zeros", "table", "perm", "x_scale")
+"""The arrays of the plain form, in nmm_plain's order."""
+
+
+class Member(NamedTuple):
+    dtype: int
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    key: str
+    """The whole format as text, such as "w4a16-g128 4096x1024 bfloat16 perm"."""
+    raw: bytes
+    scheme: str
+    n: int
+    k: int
+    group: int
+    hadamard: int
+    x_code_dtype: int
+    x_scale_cols: int
+    packed_bytes: int
+    members: dict[str, Member]
+    """Those that the format uses."""
+
+    def resized(self, n: int, k: int) -> "Format":
+        has = self.members.__contains__
+        scale_dtype = self.members["scales"].dtype
+        return make_format(self.scheme, n, k, F32, scale_dtype, has("perm"), has("x_scale"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return parse_key, (self.key,)
+
+
+def make_format(
+    scheme: str,
+    n: int,
+    k: int,
+    dense_dtype: int = F32,
+    scale_dtype: int = 0,
+    has_perm: bool = False,
+    has_x_scale: bool = False,
+) -> Format:
+    """Checks a format. Without `scale_dtype`, it is the scheme's default for `dense_dtype`."""
+    if not isinstance(scheme, str):
+        raise TypeError(f"scheme is a {type(scheme).__name__}; it must be a name such as 'w4a8'")
+    if max(abs(n), abs(k)) >= 1 << 63:
+        raise ValueError(f"the shape {n}x{k} is out of range")
+    raw, scheme, group, hadamard, x_code_dtype, x_scale_cols, packed_bytes, plain = (
+        _native.describe_format(scheme, n, k, dense_dtype, scale_dtype, has_perm, has_x_scale)
+    )
+    members = {}
+    for name, (dtype, rows, cols) in zip(MEMBERS, plain, strict=True):
+        is_vector = name in ("table", "perm", "x_scale") and 1 in (rows, cols)
+        if dtype:
+            members[name] = Member(dtype, (rows * cols,) if is_vector else (rows, cols))
+    words = [scheme, f"{n}x{k}", NAMES[members["scales"].dtype]]
+    key = " ".join(words + ["perm"] * has_perm + ["x_scale"] * has_x_scale)
+    return Format(
+        key, raw, scheme, n, k, group, hadamard, x_code_dtype, x_scale_cols, packed_bytes, members
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_key(key: str) -> Format:
+    """The inverse of Format.key."""
+    try:
+        scheme, shape, scale_dtype, *extras = key.split()
+        n, k = map(int, shape.split("x"))
+    except ValueError:
+        raise ValueError(f"{key!r} is not a format, such as 'w4a8 64x128 float32'") from None
+    if unknown := set(extras) - {"perm", "x_scale"}:
+        raise ValueError(f"the format {key!r} has {min(unknown)!r}, which this release lacks")
+    scales = dtype_id("the scale dtype", scale_dtype)
+    return make_format(scheme, n, k, F32, scales, "perm" in extras, "x_scale" in extras)

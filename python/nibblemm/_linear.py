@@ -1,0 +1,69 @@
+"""Products with a weight."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from nibblemm import _native
+from nibblemm._dtypes import E4M3, FLOATS, I8, U8, dtype_id
+from nibblemm._places import NUMPY, Array, float_output, place_of
+from nibblemm._products import multiply, quantize_rows
+from nibblemm._weight import Weight, check_weight
+
+
+def linear(
+    x: Array,
+    w: Weight,
+    bias: Array | None = None,
+    x_scales: Array | None = None,
+    out_dtype: Any = None,
+    config: str | None = None,
+    *,
+    fast_accumulation: bool = False,
+) -> Array:
+    """x @ W.T + bias, for `x` of [..., K]. On a GPU it queues work on torch's current stream.
+
+    x_scales: makes `x` codes, as `quantize_activations` gives them. [..., scales a row], or [...].
+    out_dtype: by default that of `x`, or float32 for codes.
+    config: a name from `configs`, in place of the library's choice.
+    fast_accumulation: lets fp8 on Hopper keep its sum in the tensor core, with about 13 bits.
+    """
+    check_weight("w", w)
+    y_dtype = 0 if out_dtype is None else dtype_id("out_dtype", out_dtype)
+    flags = _native.FAST_ACCUMULATION if fast_accumulation else 0
+    if isinstance(x, np.ndarray) or not hasattr(x, "data_ptr"):
+        float_output(NUMPY, "out_dtype", y_dtype)
+        return multiply(w._format, w._packed, x, bias, x_scales, y_dtype, config, flags)
+    import nibblemm._ops as ops
+
+    return ops.linear(w._format, w._packed, x, bias, x_scales, y_dtype, config, flags)
+
+
+def quantize_activations(x: Array, w: Weight, *, pack: bool = False) -> tuple[Array, Array]:
+    """Gathers, rotates and quantizes `x` as a product with `w` would, for several to share.
+
+    Gives codes [..., K] and float32 scales [..., scales a row]. Codes are int8, or float8_e4m3fn
+    (in NumPy, its bytes as uint8). With `pack`, w4a4's are uint8 [..., ceil(K / 2)], with the even
+    column in the low nibble.
+    """
+    check_weight("w", w)
+    if isinstance(x, np.ndarray) or not hasattr(x, "data_ptr"):
+        return quantize_rows(w._format, w._packed, x, pack)
+    import nibblemm._ops as ops
+
+    return ops.quantize_activations(w._format, w._packed, x, pack)
+
+
+def configs(
+    w: Weight, m: int, x_dtype: Any = "bfloat16", *, fast_accumulation: bool = False
+) -> list[str]:
+    """The names of the configs worth trying for `m` rows of `x_dtype`, on the weight's device."""
+    check_weight("w", w)
+    dtype = dtype_id("x_dtype", x_dtype, (*FLOATS, I8, E4M3, U8))
+    if not 0 < operator.index(m) < 1 << 63:
+        raise ValueError(f"m is {m}; it must be a positive number of rows")
+    if dtype == U8:
+        dtype = w._format.x_code_dtype or U8
+    flags = _native.FAST_ACCUMULATION if fast_accumulation else 0
+    return _native.list_configs(place_of("w", w._packed).context, w._format.raw, dtype, m, flags)

@@ -1,0 +1,46 @@
+from typing import Any, TypeAlias
+
+# address, dtype, rows, cols, row stride, column stride, and the array that owns the memory
+_Array: TypeAlias = tuple[int, int, int, int, int, int, Any]
+# an nmm_format's bytes, and the packed bytes
+_Weight: TypeAlias = tuple[bytes, _Array]
+# codes, scales, zeros, table, perm, x_scale, byte_codes
+_Plain: TypeAlias = tuple[_Array | bool | None, ...]
+# table, perm, x_scale, importance, search
+_Options: TypeAlias = tuple[_Array | bool | None, ...]
+
+VERSION: str
+PACKED_VERSION: int
+FAST_ACCUMULATION: int
+
+def create_context(device: str, /) -> int: ...
+def describe_format(
+    scheme: str, n: int, k: int, dense_dtype: int, scale_dtype: int, perm: bool, x_scale: bool, /
+) -> tuple[bytes, str, int, int, int, int, int, tuple[tuple[int, int, int], ...]]: ...
+def quantize(
+    context: int, stream: int, dense: _Array, options: _Options, w: _Weight, /
+) -> None: ...
+def fit_table(
+    context: int, stream: int, format: bytes, dense: _Array, options: _Options, table: _Array, /
+) -> None: ...
+def pack(context: int, stream: int, plain: _Plain, w: _Weight, /) -> None: ...
+def unpack(context: int, stream: int, w: _Weight, plain: _Plain, /) -> None: ...
+def dequantize(context: int, stream: int, w: _Weight, dense: _Array, /) -> None: ...
+def concat(context: int, stream: int, parts: list[_Weight], joined: _Weight, /) -> None: ...
+def quantize_activations(
+    context: int, stream: int, w: _Weight, x: _Array, codes: _Array, scales: _Array, /
+) -> None: ...
+def linear(
+    context: int,
+    stream: int,
+    w: _Weight,
+    x: _Array,
+    x_scales: _Array | None,
+    bias: _Array | None,
+    y: _Array,
+    config: str | None,
+    flags: int,
+    workspace: _Array | None,
+    /,
+) -> int: ...
+def list_configs(context: int, format: bytes, x_dtype: int, m: int, flags: int, /) -> list[str]: ...

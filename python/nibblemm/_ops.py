@@ -1,0 +1,189 @@
+"""The torch ops, and the way round the dispatcher for calls that nothing records."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nibblemm import _plain
+from nibblemm._dtypes import dtype_id
+from nibblemm._format import Format, parse_key
+from nibblemm._native import PACKED_VERSION
+from nibblemm._places import Array
+from nibblemm._products import activation_layout, check_columns, multiply, quantize_rows
+from nibblemm._tensors import TORCH_DTYPES
+
+_library = torch.library.Library("nibblemm", "DEF")
+_WEIGHT = "Tensor packed, str format, int version"
+
+
+def _format_of(key: str, version: int) -> Format:
+    if version != PACKED_VERSION:
+        raise ValueError(
+            f"the weight is in packed layout {version}, but this release reads {PACKED_VERSION}: "
+            "export the model again"
+        )
+    return parse_key(key)
+
+
+def _check_devices(packed: Tensor, **operands: Tensor | None) -> None:
+    for name, tensor in operands.items():
+        if tensor is not None and tensor.device != packed.device:
+            raise ValueError(f"{name} is on {tensor.device}, but the weight is on {packed.device}")
+
+
+def _linear(
+    x: Tensor,
+    packed: Tensor,
+    key: str,
+    version: int,
+    bias: Tensor | None = None,
+    x_scales: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    config: str | None = None,
+    flags: int = 0,
+) -> Tensor:
+    y_dtype = 0 if out_dtype is None else dtype_id("out_dtype", out_dtype)
+    return multiply(_format_of(key, version), packed, x, bias, x_scales, y_dtype, config, flags)
+
+
+def _fake_linear(
+    x: Tensor,
+    packed: Tensor,
+    key: str,
+    version: int,
+    bias: Tensor | None = None,
+    x_scales: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    *_: Any,
+) -> Tensor:
+    fmt = _format_of(key, version)
+    _check_devices(packed, x=x, bias=bias, x_scales=x_scales)
+    check_columns(fmt, x, x.dtype == torch.uint8)
+    default = x.dtype if x_scales is None else torch.float32
+    return x.new_empty((*x.shape[:-1], fmt.n), dtype=out_dtype or default)
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, packed, ctx.key, ctx.version, bias, x_scales, *_ = inputs
+    if x_scales is not None and (x.requires_grad or x_scales.requires_grad):
+        raise ValueError("x is given as codes, so neither it nor x_scales can have a gradient")
+    ctx.save_for_backward(packed)
+    ctx.x_dtype = x.dtype
+    ctx.bias_shape = None if bias is None else bias.shape
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Rounding X counts as the identity: the straight-through estimate."""
+    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if ctx.needs_input_grad[0]:
+        dense = torch.ops.nibblemm.dequantize(*ctx.saved_tensors, ctx.key, ctx.version, ctx.x_dtype)
+        grads[0] = grad.to(ctx.x_dtype) @ dense
+    if ctx.bias_shape is not None and ctx.needs_input_grad[4]:
+        rows = grad.reshape(-1, grad.shape[-1])
+        grads[4] = rows.sum(0, dtype=torch.float32).reshape(ctx.bias_shape)
+    return tuple(grads)
+
+
+def _dequantize(packed: Tensor, key: str, version: int, dtype: torch.dtype) -> Tensor:
+    return _plain.dequantize(_format_of(key, version), packed, dtype_id("dtype", dtype))
+
+
+def _fake_dequantize(packed: Tensor, key: str, version: int, dtype: torch.dtype) -> Tensor:
+    fmt = _format_of(key, version)
+    return packed.new_empty((fmt.n, fmt.k), dtype=dtype)
+
+
+def _quantize_activations(
+    x: Tensor, packed: Tensor, key: str, version: int, pack: bool
+) -> tuple[Tensor, Tensor]:
+    return quantize_rows(_format_of(key, version), packed, x, pack)
+
+
+def _fake_quantize_activations(
+    x: Tensor, packed: Tensor, key: str, version: int, pack: bool
+) -> tuple[Tensor, Tensor]:
+    fmt = _format_of(key, version)
+    dtype, cols = activation_layout(fmt, pack)
+    _check_devices(packed, x=x)
+    check_columns(fmt, x, holds_bytes=False)
+    return (
+        x.new_empty((*x.shape[:-1], cols), dtype=TORCH_DTYPES[dtype]),
+        x.new_empty((*x.shape[:-1], fmt.x_scale_cols), dtype=torch.float32),
+    )
+
+
+def _declare(schema: str, real: Any, fake: Any) -> None:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"nibblemm::{name}", fake, lib=_library)
+
+
+_declare(
+    f"linear(Tensor x, {_WEIGHT}, Tensor? bias=None, Tensor? x_scales=None, "
+    "ScalarType? out_dtype=None, str? config=None, int flags=0) -> Tensor",
+    _linear,
+    _fake_linear,
+)
+_declare(f"dequantize({_WEIGHT}, ScalarType dtype) -> Tensor", _dequantize, _fake_dequantize)
+_declare(
+    f"quantize_activations(Tensor x, {_WEIGHT}, bool pack) -> (Tensor, Tensor)",
+    _quantize_activations,
+    _fake_quantize_activations,
+)
+torch.library.register_autograd(
+    "nibblemm::linear", _linear_backward, setup_context=_keep_for_backward, lib=_library
+)
+
+
+def _needs_dispatcher(x: Tensor) -> bool:
+    """Whether something traces or transforms the call, or `x` has no memory of its own."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or x.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _tensor(array: Array | None) -> Tensor | None:
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+
+
+def linear(
+    fmt: Format,
+    packed: Array,
+    x: Tensor,
+    bias: Array | None,
+    x_scales: Array | None,
+    out_dtype: int,
+    config: str | None,
+    flags: int,
+) -> Tensor:
+    """`multiply`, through the dispatcher where a graph or a gradient needs to see it."""
+    if _needs_dispatcher(x) or (
+        torch.is_grad_enabled()
+        and (
+            x.requires_grad
+            or getattr(bias, "requires_grad", False)
+            or getattr(x_scales, "requires_grad", False)
+        )
+    ):
+        weight = (_tensor(packed), fmt.key, PACKED_VERSION)
+        y_dtype = TORCH_DTYPES[out_dtype] if out_dtype else None
+        return torch.ops.nibblemm.linear.default(
+            x, *weight, _tensor(bias), _tensor(x_scales), y_dtype, config, flags
+        )
+    return multiply(fmt, packed, x, bias, x_scales, out_dtype, config, flags)
+
+
+def quantize_activations(
+    fmt: Format, packed: Array, x: Tensor, pack: bool
+) -> tuple[Tensor, Tensor]:
+    if _needs_dispatcher(x):
+        weight = (_tensor(packed), fmt.key, PACKED_VERSION)
+        return torch.ops.nibblemm.quantize_activations.default(x.detach(), *weight, pack)
+    return quantize_rows(fmt, packed, x, pack)

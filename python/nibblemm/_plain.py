@@ -1,0 +1,59 @@
+"""Between the packed form, which products read, and the plain one, which callers and files hold."""
+
+from collections.abc import Iterable, Mapping
+
+from nibblemm import _native
+from nibblemm._dtypes import F32, FLOATS, NAMES, U8
+from nibblemm._format import MEMBERS, Format, make_format
+from nibblemm._places import Array, Place, place_of
+
+
+def plain_format(scheme: str, n: int, k: int, plain: Mapping[str, Array]) -> Format:
+    """The format that these members give a weight. They must be those that it uses."""
+    if "scales" not in plain:
+        raise ValueError(f"{scheme} needs scales, which is missing")
+    scales = plain["scales"]
+    scale_dtype = place_of("scales", scales).describe("scales", scales)[1]
+    if scale_dtype not in FLOATS:
+        raise TypeError(f"scales is {NAMES[scale_dtype]}; it must be floating point")
+    fmt = make_format(scheme, n, k, F32, scale_dtype, "perm" in plain, "x_scale" in plain)
+    if missing := fmt.members.keys() - plain.keys():
+        raise ValueError(f"{fmt.scheme} needs {min(missing)}, which is missing")
+    if unused := plain.keys() - fmt.members.keys():
+        raise ValueError(f"{min(unused)} is given, but {fmt.scheme} has no such member")
+    return fmt
+
+
+def pack(place: Place, fmt: Format, plain: Mapping[str, Array], byte_codes: bool = False) -> Array:
+    packed = place.empty((fmt.packed_bytes,), U8)
+    if place.name != "meta":
+        members = [place.optional(name, plain.get(name)) for name in MEMBERS]
+        weight = (fmt.raw, place.describe("w", packed))
+        _native.pack(place.context, place.stream(), (*members, byte_codes), weight)
+    return packed
+
+
+def unpack(
+    fmt: Format, packed: Array, names: Iterable[str] = MEMBERS, byte_codes: bool = False
+) -> dict[str, Array]:
+    """Those of the members `names` that the format uses."""
+    place = place_of("w", packed)
+    plain = {}
+    for name in filter(fmt.members.__contains__, names):
+        dtype, shape = fmt.members[name]
+        plain[name] = place.empty(
+            (fmt.n, fmt.k) if byte_codes and name == "codes" else shape, dtype
+        )
+    if plain and place.name != "meta":
+        members = [place.optional(name, plain.get(name)) for name in MEMBERS]
+        weight = (fmt.raw, place.describe("w", packed))
+        _native.unpack(place.context, place.stream(), weight, (*members, byte_codes))
+    return plain
+
+
+def dequantize(fmt: Format, packed: Array, dtype: int) -> Array:
+    place = place_of("w", packed)
+    dense = place.empty((fmt.n, fmt.k), dtype)
+    weight = (fmt.raw, place.describe("w", packed))
+    _native.dequantize(place.context, place.stream(), weight, place.describe("dense", dense))
+    return dense

@@ -1,0 +1,178 @@
+"""A quantized weight."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from nibblemm import _native, _plain
+from nibblemm._dtypes import E4M3, F32, I32, U8, dtype_id
+from nibblemm._format import Format
+from nibblemm._places import BF16_BITS, Array, destination, float_output, place_of
+
+
+class Weight:
+    """An immutable [N, K] matrix: W[n, k] = (value(code[n, k]) - zero[n, g]) * scale[n, g].
+
+    It comes from `quantize`, `Weight.from_codes`, `concat` or `load`. Its methods give arrays of
+    the kind that it was made from.
+    """
+
+    _format: Format
+    _packed: Array
+
+    def __init__(self) -> None:
+        raise TypeError("make a Weight with nibblemm.quantize or Weight.from_codes")
+
+    @staticmethod
+    def from_codes(
+        codes: Array,
+        scales: Array,
+        scheme: str,
+        zeros: Array | None = None,
+        table: Any = None,
+        perm: Any = None,
+        *,
+        x_scale: Any = None,
+    ) -> "Weight":
+        """Packs uint8 `codes` [N, K], one to a byte, with `scales` [N, groups] or [N].
+
+        The scales keep their dtype. `zeros` is uint8, shaped like `scales`. `table`, `perm` and
+        `x_scale` are as for `quantize`. The fp8 schemes take float8_e4m3fn codes too.
+        """
+        place = place_of("codes", codes)
+        n, k = matrix_shape("codes", codes)
+        given = {
+            "codes": codes,
+            "scales": scales,
+            "zeros": zeros,
+            "table": place.small("table", table, F32),
+            "perm": place.small("perm", perm, I32),
+            "x_scale": place.small("x_scale", x_scale, F32),
+        }
+        plain = {name: array for name, array in given.items() if array is not None}
+        fmt = _plain.plain_format(scheme, n, k, plain)
+        if fmt.scheme.startswith("fp8") and place.describe("codes", codes)[1] == E4M3:
+            plain["codes"] = codes.view(place.empty((0,), U8).dtype)
+        return wrap(fmt, _plain.pack(place, fmt, plain, byte_codes=True))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(N, K)."""
+        return self._format.n, self._format.k
+
+    @property
+    def scheme(self) -> str:
+        """The scheme's name, in lower case."""
+        return self._format.scheme
+
+    @property
+    def device(self) -> Any:
+        """A torch.device, or "cpu" for a weight made from NumPy arrays."""
+        return "cpu" if isinstance(self._packed, np.ndarray) else self._packed.device
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the weight takes, with its scales and padding."""
+        return self._format.packed_bytes
+
+    def codes(self) -> Array:
+        """uint8 [N, K], one code to a byte. Under a permutation or a rotation, in that basis."""
+        return self._member("codes")
+
+    def scales(self) -> Array:
+        """[N, groups], in the stored dtype. NumPy gets bfloat16 scales as float32."""
+        scales = self._member("scales")
+        if isinstance(scales, np.ndarray) and scales.dtype == BF16_BITS:
+            return (scales.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return scales
+
+    def zeros(self) -> Array | None:
+        """uint8 [N, groups] under `-zp`."""
+        return self._member("zeros")
+
+    def table(self) -> Array | None:
+        """float32 [2^bits], or [4^bits, 2] for pairs, in the `lut` schemes."""
+        return self._member("table")
+
+    def perm(self) -> Array | None:
+        """int32 [K], if the weight has a permutation."""
+        return self._member("perm")
+
+    def x_scale(self) -> Array | None:
+        """float32 [1], if the weight has a stored activation scale."""
+        return self._member("x_scale")
+
+    def _member(self, name: str) -> Any:
+        return _plain.unpack(self._format, self._packed, [name], byte_codes=True).get(name)
+
+    def dequantize(self, dtype: Any = "float32") -> Array:
+        """W as a dense [N, K] matrix, with any rotation and permutation undone."""
+        place = place_of("w", self._packed)
+        wanted = float_output(place, "dtype", dtype_id("dtype", dtype))
+        return _plain.dequantize(self._format, self._packed, wanted)
+
+    def to(self, device: Any) -> "Weight":
+        """The weight on `device`. One made from NumPy arrays stays so under the string "cpu";
+        any other device makes it torch's."""
+        place = destination(device, place_of("w", self._packed))
+        return wrap(self._format, place.take(self._packed))
+
+    def __repr__(self) -> str:
+        return f"Weight({self.scheme!r}, shape={self.shape}, device='{self.device}')"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The packed layout may change between releases, so a pickle holds the plain one.
+        return from_plain, (self.scheme, *self.shape, _plain.unpack(self._format, self._packed))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
+        return wrap(self._format, copy.deepcopy(self._packed, memo))
+
+
+def wrap(fmt: Format, packed: Array) -> Weight:
+    weight = object.__new__(Weight)
+    weight._format, weight._packed = fmt, packed
+    return weight
+
+
+def from_plain(scheme: str, n: int, k: int, plain: Mapping[str, Array]) -> Weight:
+    """Packs the stored form of a weight. Pickles name this function."""
+    fmt = _plain.plain_format(scheme, n, k, plain)
+    for name, member in fmt.members.items():
+        if (shape := tuple(plain[name].shape)) != member.shape:
+            raise ValueError(f"{name} has the shape {shape}; it must be {member.shape}")
+    return wrap(fmt, _plain.pack(place_of("codes", plain["codes"]), fmt, plain))
+
+
+def matrix_shape(name: str, array: Array) -> tuple[int, int]:
+    if array.ndim != 2:
+        raise ValueError(f"{name} has the shape {tuple(array.shape)}; it must be [N, K]")
+    return array.shape[0], array.shape[1]
+
+
+def check_weight(name: str, weight: Any) -> None:
+    if not isinstance(weight, Weight):
+        raise TypeError(f"{name} is a {type(weight).__name__}; it must be a nibblemm.Weight")
+
+
+def concat(weights: Iterable[Weight]) -> Weight:
+    """Joins weights along N, as for a fused QKV product. Nothing is quantized again.
+
+    They must agree in scheme, K, scale dtype, table, permutation, `x_scale` and device.
+    """
+    weights = list(weights)
+    if not weights:
+        raise ValueError("weights is empty; there must be at least one")
+    for i, weight in enumerate(weights):
+        check_weight(f"weights[{i}]", weight)
+    first = weights[0]
+    place = place_of("w", first._packed)
+    parts = [
+        (weight._format.raw, place.operand(f"weights[{i}]", weight._packed))
+        for i, weight in enumerate(weights)
+    ]
+    fmt = first._format.resized(sum(weight.shape[0] for weight in weights), first.shape[1])
+    packed = place.empty((fmt.packed_bytes,), U8)
+    _native.concat(place.context, place.stream(), parts, (fmt.raw, place.describe("w", packed)))
+    return wrap(fmt, packed)
