@@ -1,0 +1,98 @@
+/* The cases of a trial, from its config's tile edges. */
+#include "core/check.h"
+#include "core/format.h"
+#include "verify/tester.h"
+
+/* Three times round the deepest ring of stages that a kernel keeps. */
+#define LONG_K_TILES 50
+#define LONGEST_K 16384
+
+nmm_status parse_rounding_k(const char *scheme, int64_t n, int64_t k, nmm_format *format) {
+    TRY(nmm_format_parse(scheme, n, MAX_HADAMARD, NMM_BF16, format));
+    format->k = format->hadamard ? round_up(k, format->hadamard) : k;
+    return NMM_OK;
+}
+
+nmm_status list_every_config(nmm_context *device, const nmm_problem *given, uint32_t flags,
+                             config_list *list) {
+    problem p;
+    TRY(check_problem(given, &(nmm_plan_options){.flags = flags}, &p));
+    list->count = 0;
+    device->backend->list_configs(device, &p, list);
+    return NMM_OK;
+}
+
+product_case draw_case(generator *g, const trial *t, shape size) {
+    product_case c = {.shape = size};
+    c.x_place = (placement)random_below(g, PLACEMENTS);
+    c.y_place = (placement)random_below(g, OUTPUT_PLACEMENTS);
+    c.vector_place = (placement)random_below(g, PLACEMENTS);
+    c.bias_dtype = (nmm_dtype)random_below(g, NMM_BF16 + 1);
+    c.x_scales_dtype = (nmm_dtype)(NMM_F32 + random_below(g, 3));
+    c.perm = random_below(g, 4) == 0;
+    c.odd_rows = random_below(g, 4) == 0;
+    nmm_format format;
+    if (parse_rounding_k(t->scheme, size.n, size.k, &format) != NMM_OK) return c;
+    c.shape.k = format.k;
+    const family *f = family_of(format.family);
+    c.stored_x_scale = f->x_codes && !f->block && random_below(g, 3) == 0;
+    return c;
+}
+
+/* The path that real layers take: no operand needs copying, and stores can be wide. */
+static product_case aligned(product_case c) {
+    c.x_place = c.x_place == CONTIGUOUS && c.shape.k % 32 == 0 ? CONTIGUOUS : PADDED_ROWS;
+    c.y_place = c.y_place == CONTIGUOUS ? CONTIGUOUS : PADDED_ROWS;
+    c.perm = false;
+    return c;
+}
+
+static product_case styled(product_case c, value_style style) {
+    c.style = style;
+    if (style != IDENTITY_X) return c;
+    c.bias_dtype = NMM_DTYPE_NONE;
+    c.odd_rows = false;
+    return c;
+}
+
+/* Whether an identity X must give the dequantized weights, rounded to its own dtype. */
+static bool returns_weights(const trial *t, bool on_gpu) {
+    nmm_format format;
+    if (parse_rounding_k(t->scheme, 1, 1, &format) != NMM_OK) return false;
+    if (family_of(format.family)->x_codes || format.hadamard || t->x_dtype != t->y_dtype)
+        return false;
+    return t->x_dtype == NMM_F32 ? !on_gpu : !has_fixed_table(&format);
+}
+
+/* A GPU's blocks are persistent, and each must come to several tiles. Small ones share an SM. */
+static shape many_tiles(const config *c, int processors) {
+    int64_t tiles = (c->tile_m * c->tile_n >= 16384 ? 3 : 8) * processors / c->split_k + 1;
+    int64_t across = (int64_t)ceil(sqrt((double)tiles * c->tile_m / c->tile_n));
+    return (shape){ceil_div(tiles, across) * c->tile_m + 3, across * c->tile_n + 8,
+                   (int64_t)(c->split_k + 1) * c->tile_k};
+}
+
+int derive_cases(const trial *t, nmm_context *device, product_case cases[MAX_CASES]) {
+    generator g = {t->seed};
+    int64_t m = t->config.tile_m, n = t->config.tile_n, k = t->config.tile_k;
+    int64_t split = t->config.split_k, long_k = smaller(LONG_K_TILES * k * split, LONGEST_K);
+    int count = 0;
+    cases[count++] = styled(aligned(draw_case(&g, t, (shape){m, n, k * split})), SMALL_INTEGERS);
+    cases[count++] = aligned(draw_case(&g, t, (shape){m + 1, n + 8, k * (2 * split + 1) + 32}));
+    cases[count++] =
+        draw_case(&g, t, (shape){larger(m - 1, 1), larger(n - 1, 1), larger(k - 1, 1)});
+    cases[count++] = draw_case(&g, t, (shape){m + 1, n + 1, k * split + 1});
+    cases[count++] = draw_case(&g, t, (shape){1, 1, 1});
+    /* Fewer blocks of K than parts to split it into. */
+    cases[count++] = aligned(draw_case(&g, t, (shape){1, 2 * n + 24, k * larger(split - 1, 1)}));
+    cases[count++] = aligned(draw_case(&g, t, (shape){m / 2 + 1, n / 2 + 8, long_k + 64}));
+    shape any = {1 + random_below(&g, 2 * m + 3), 1 + random_below(&g, 2 * n + 70),
+                 1 + random_below(&g, k * (split + 2))};
+    cases[count++] = styled(draw_case(&g, t, any), SMALL_INTEGERS);
+    if (returns_weights(t, is_gpu(device)))
+        cases[count++] = styled(draw_case(&g, t, (shape){288, 72, 288}), IDENTITY_X);
+    nmm_device_info info;
+    if (is_gpu(device) && nmm_context_describe(device, &info) == NMM_OK)
+        cases[count++] = aligned(draw_case(&g, t, many_tiles(&t->config, info.processors)));
+    return count;
+}

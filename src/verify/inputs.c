@@ -1,0 +1,126 @@
+#include "verify/inputs.h"
+
+#include "core/format.h"
+
+bool has_fixed_table(const nmm_format *format) { return family_of(format->family)->table; }
+
+nmm_plain callers_plain(const ref_weight *w) {
+    nmm_plain plain = w->plain;
+    if (has_fixed_table(&w->format)) plain.table = (nmm_array){0};
+    return plain;
+}
+
+static float random_value(generator *g, value_style style) {
+    if (style == SMALL_INTEGERS) return (float)(random_below(g, 5) - 2);
+    float value = random_between(g, -1, 1) + random_between(g, -1, 1);
+    /* Keeps a weight that is formed in fp16 clear of the subnormals. */
+    if (style == IDENTITY_X) return nearest_in(NMM_BF16, value + copysignf(0.125F, value));
+    return value;
+}
+
+static float random_scale(generator *g, float typical, value_style style) {
+    if (style == SMALL_INTEGERS) return 0.5F * (float)(1 << random_below(g, 3));
+    float scale = typical * random_between(g, 0.5F, 2);
+    return style == IDENTITY_X ? nearest_in(NMM_BF16, scale) : scale;
+}
+
+static void fill_scales(generator *g, const nmm_array *scales, float typical, value_style style) {
+    for (int64_t row = 0; row < scales->rows; row++)
+        for (int64_t col = 0; col < scales->cols; col++)
+            set_element(scales, row, col, random_scale(g, typical, style));
+}
+
+nmm_array random_floats(generator *g, nmm_dtype dtype, int64_t rows, int64_t cols,
+                        value_style style) {
+    nmm_array a = new_array(dtype, rows, cols);
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t col = 0; col < cols; col++) set_element(&a, row, col, random_value(g, style));
+    return a;
+}
+
+/* Fills a contiguous array with bytes drawn from a pool, eight to a random number. */
+static void fill_bytes(generator *g, const nmm_array *a, const uint8_t pool[256]) {
+    size_t count = (size_t)a->rows * elements_bytes(a->dtype, a->row_stride);
+    uint8_t *bytes = a->data;
+    uint64_t bits = 0;
+    for (size_t i = 0; i < count; i++, bits >>= 8) {
+        if (i % 8 == 0) bits = random_bits(g);
+        bytes[i] = pool[bits & 255];
+    }
+}
+
+static void fill_integers(generator *g, const nmm_array *a, int least, int levels) {
+    uint8_t pool[256];
+    for (int i = 0; i < 256; i++) pool[i] = (uint8_t)(least + i % levels);
+    fill_bytes(g, a, pool);
+}
+
+/* `like_quantized` gives the values that a quantizer would; otherwise all codes are as likely. */
+static void fill_e4m3(generator *g, const nmm_array *a, value_style style, bool like_quantized) {
+    uint8_t pool[256];
+    for (int i = 0; i < 256; i++) {
+        float value = random_value(g, style) * (style == SMALL_INTEGERS ? 1.0F : 224.0F);
+        bool by_value = like_quantized || style == SMALL_INTEGERS || i % 128 == 127;
+        pool[i] = (uint8_t)(by_value ? encode_narrow(value, NMM_E4M3) : (uint32_t)i);
+    }
+    fill_bytes(g, a, pool);
+}
+
+static void fill_table(generator *g, const ref_weight *w, value_style style) {
+    const float *fixed = family_of(w->format.family)->table;
+    float *table = w->plain.table.data;
+    for (int64_t i = 0; i < w->plain.table.rows * w->plain.table.cols; i++) {
+        float value = random_value(g, style);
+        if (style == ANY_VALUES) value += copysignf(0x1p-8F, value);
+        table[i] = fixed ? fixed[i] : value;
+    }
+}
+
+static void shuffle(generator *g, int32_t *perm, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        int64_t other = random_below(g, i + 1);
+        perm[i] = perm[other];
+        perm[other] = (int32_t)i;
+    }
+}
+
+/* The scale that brings the largest code of X to about 1. */
+static float typical_x_scale(nmm_dtype x_codes) {
+    return x_codes == NMM_E4M3 ? 0x1p-8F : x_codes == NMM_I8 ? 0x1p-7F : 0x1p-3F;
+}
+
+ref_weight random_weight(generator *g, const nmm_format *format, value_style style) {
+    ref_weight w = ref_new_weight(format);
+    int levels = 1 << w.bits;
+    if (w.kind == CODES_E4M3) fill_e4m3(g, &w.plain.codes, style, w.x_codes);
+    else fill_integers(g, &w.plain.codes, 0, levels);
+    float typical = w.kind == CODES_UNIFORM ? 2 / (float)levels
+                    : w.kind == CODES_E4M3  ? 0x1p-4F
+                                            : 1;
+    fill_scales(g, &w.plain.scales, typical, style);
+    if (format->has_zeros) fill_integers(g, &w.plain.zeros, 0, levels);
+    if (w.plain.table.data) fill_table(g, &w, style);
+    if (format->has_perm) shuffle(g, w.plain.perm.data, format->k);
+    if (format->has_x_scale) fill_scales(g, &w.plain.x_scale, typical_x_scale(w.x_codes), style);
+    return w;
+}
+
+void random_x(generator *g, ref_product *p, nmm_dtype dtype, int64_t rows, value_style style) {
+    const ref_weight *w = p->weight;
+    int64_t k = w->format.k;
+    if (is_floating(dtype) && style != IDENTITY_X) {
+        p->x = random_floats(g, dtype, rows, k, style);
+        return;
+    }
+    p->x = new_array(dtype, rows, k);
+    if (is_floating(dtype)) {
+        for (int64_t row = 0; row < rows; row++) set_element(&p->x, row, row % k, 1);
+        return;
+    }
+    if (dtype == NMM_E4M3) fill_e4m3(g, &p->x, style, true);
+    else if (dtype == NMM_I8 && w->x_codes == NMM_I4) fill_integers(g, &p->x, -8, 16);
+    else fill_integers(g, &p->x, 0, 256);
+    if (!p->x_scales.dtype) p->x_scales.dtype = NMM_F32;
+    p->x_scales = new_array(p->x_scales.dtype, rows, ceil_div(k, w->x_scale_span));
+    fill_scales(g, &p->x_scales, typical_x_scale(w->x_codes), style);
+}

@@ -1,0 +1,25 @@
+/* Random operands on the host, in scratch memory. */
+#ifndef NMM_VERIFY_INPUTS_H
+#define NMM_VERIFY_INPUTS_H
+
+#include "verify/expectation.h"
+#include "verify/support.h"
+
+typedef enum value_style {
+    ANY_VALUES,
+    SMALL_INTEGERS, /* with powers of two as scales */
+    IDENTITY_X      /* with scales and tables that fp16 and bf16 both hold */
+} value_style;
+
+/* Whether the library brings the table, so that callers do not. */
+bool has_fixed_table(const nmm_format *format);
+/* The members that nmm_pack takes. */
+nmm_plain callers_plain(const ref_weight *w);
+
+nmm_array random_floats(generator *g, nmm_dtype dtype, int64_t rows, int64_t cols,
+                        value_style style);
+ref_weight random_weight(generator *g, const nmm_format *format, value_style style);
+/* Sets p->x. For codes it sets p->x_scales too, in the dtype that it already has, or in fp32. */
+void random_x(generator *g, ref_product *p, nmm_dtype dtype, int64_t rows, value_style style);
+
+#endif

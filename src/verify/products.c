@@ -1,0 +1,173 @@
+/* One product against the reference. */
+#include <inttypes.h>
+#include <pthread.h>
+
+#include "core/check.h"
+#include "core/format.h"
+#include "verify/tester.h"
+#include "verify/watchdog.h"
+
+/* Multiply-adds that the reference may spend on a case. Beyond them it samples the outputs. */
+#define REFERENCE_WORK 30e6
+
+static void describe(const trial *t, const product_case *c, char label[LABEL_BYTES]) {
+    static const char *const styles[] = {"", ", small integers", ", identity x"};
+    snprintf(label, LABEL_BYTES,
+             "%s %s %" PRId64 "x%" PRId64 "x%" PRId64
+             ": x %s %s, y %s %s, scales %s, bias %s %s%s%s%s%s%s%s",
+             t->scheme, t->config.name, c->shape.m, c->shape.n, c->shape.k, dtype_name(t->x_dtype),
+             placement_names[c->x_place], dtype_name(t->y_dtype), placement_names[c->y_place],
+             dtype_name(t->scale_dtype),
+             c->bias_dtype ? dtype_name(c->bias_dtype) : "absent, vectors",
+             placement_names[c->vector_place], styles[c->style], c->perm ? ", perm" : "",
+             c->stored_x_scale ? ", stored x_scale" : "", c->odd_rows ? ", zero and NaN rows" : "",
+             t->flags & NMM_OVERLAP ? ", overlap" : "",
+             t->flags & NMM_FAST_ACCUMULATION ? ", fast accumulation" : "");
+}
+
+static void make_rows_odd(generator *g, const ref_product *p) {
+    for (int64_t col = 0; col < p->x.cols && p->m > 1; col++) set_element(&p->x, 1, col, 0);
+    const nmm_array *spoiled = is_floating(p->x.dtype) ? &p->x : &p->x_scales;
+    /* Only a quantizer must turn an infinity into NaN. */
+    bool quantized = p->weight->x_codes && is_floating(p->x.dtype);
+    for (int64_t row = 2; row < p->m; row += 3)
+        set_element(spoiled, row, random_below(g, spoiled->cols),
+                    quantized && row % 2 ? INFINITY : NAN);
+}
+
+static bool nothing_rounds(const ref_product *p, value_style style) {
+    const nmm_format *format = &p->weight->format;
+    if (style != SMALL_INTEGERS) return style == IDENTITY_X;
+    if (has_fixed_table(format)) return false;
+    if (!is_floating(p->x.dtype)) return true;
+    return !format->hadamard && (!p->weight->x_codes || format->has_x_scale);
+}
+
+static ref_product make_product(const trial *t, const product_case *c, const ref_weight *w,
+                                generator *g) {
+    ref_product p = {.weight = w,
+                     .x_scales.dtype = c->x_scales_dtype,
+                     .m = c->shape.m,
+                     .n = c->shape.n,
+                     .y_dtype = t->y_dtype,
+                     .fast_accumulation = t->flags & NMM_FAST_ACCUMULATION};
+    random_x(g, &p, t->x_dtype, p.m, c->style);
+    if (c->odd_rows) make_rows_odd(g, &p);
+    if (c->bias_dtype) p.bias = random_floats(g, c->bias_dtype, 1, p.n, c->style);
+    p.exact = nothing_rounds(&p, c->style);
+    return p;
+}
+
+/* One product at a time, so that a hang or a fault is laid at the right door. */
+static nmm_status run_watched(rig *r, const nmm_plan *plan, const nmm_call *call, int runs,
+                              const char *label) {
+    static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&turn);
+    watch_begin(label, 1);
+    /* Ends the copies, since a product that overlaps may read its weight early. */
+    nmm_status status = nmm_synchronize(r->device, NULL);
+    bool was_sound = status == NMM_OK;
+    for (int i = 0; i < runs && status == NMM_OK; i++) status = nmm_plan_run(plan, call);
+    if (status == NMM_OK) status = nmm_synchronize(r->device, NULL);
+    watch_end();
+    pthread_mutex_unlock(&turn);
+    if (status != NMM_DEVICE_FAILED || !was_sound) return status;
+    char cause[LABEL_BYTES];
+    snprintf(cause, sizeof cause, "%s", nmm_last_error());
+    return FAIL(status, "THIS PRODUCT FAULTED: %s", cause);
+}
+
+/* Covers the outputs that were not sampled too. */
+static nmm_status expect_all_written(const nmm_array *y) {
+    spread left = {0};
+    for (int64_t row = 0; row < y->rows; row++) {
+        const void *start = element_address(y, row, 0);
+        const uint32_t *wide = start;
+        const uint16_t *narrow = start;
+        for (int64_t col = 0; col < y->cols; col++)
+            if (y->dtype == NMM_F32 ? wide[col] == UINT32_MAX : narrow[col] == UINT16_MAX)
+                spread_add(&left, row, col, NAN, 0);
+    }
+    return spread_verdict(&left, "still poisoned: y", y->rows * y->cols);
+}
+
+static nmm_status expect_same_bits(const nmm_array *again, const nmm_array *first) {
+    size_t row_bytes = elements_bytes(first->dtype, first->cols);
+    for (int64_t row = 0; row < first->rows; row++) {
+        if (!memcmp(element_address(again, row, 0), element_address(first, row, 0), row_bytes))
+            continue;
+        TRY(expect_equal("on a second run, y", again, first));
+        return WRONG("a second run gave other bits in row %" PRId64 " of y", row);
+    }
+    return NMM_OK;
+}
+
+static nmm_status expect_reference(const ref_product *p, const nmm_array *y) {
+    double outputs = REFERENCE_WORK / (double)p->x.cols;
+    int64_t rows = larger((int64_t)sqrt(outputs), (int64_t)(outputs / (double)p->n));
+    rows = larger(smaller(rows, p->m), 1);
+    expectation e = expect_product(p, rows, (int64_t)(outputs / (double)rows) + 1);
+    for (int64_t i = 0; i < e.row_count; i++) observe_row(&e, i, y, e.rows[i]);
+    return judge(&e);
+}
+
+static nmm_status run_and_compare(rig *r, const nmm_plan *plan, nmm_call *call,
+                                  const ref_product *p, const char *label) {
+    nmm_plan_info info;
+    TRY(nmm_plan_describe(plan, p->m, &info));
+    nmm_array workspace = {0}, first, again;
+    if (info.workspace_bytes)
+        workspace = rig_output(r, NMM_U8, 1, (int64_t)info.workspace_bytes, CONTIGUOUS);
+    TRY(r->status);
+    call->workspace = workspace.data;
+    call->workspace_bytes = info.workspace_bytes;
+
+    TRY(run_watched(r, plan, call, 1, label));
+    TRY(rig_read(r, "y", &call->y, &first));
+    TRY(expect_reference(p, &first));
+    TRY(expect_all_written(&first));
+    /* Now on a used workspace, and back to back, which is when launches overlap. */
+    TRY(rig_poison(r, &call->y));
+    TRY(run_watched(r, plan, call, 2, label));
+    TRY(rig_read(r, "y", &call->y, &again));
+    TRY(expect_same_bits(&again, &first));
+    return workspace.data ? rig_check_margins(r, "the workspace", &workspace) : NMM_OK;
+}
+
+static bool rows_are_aligned(const nmm_array *x) {
+    return x->col_stride == 1 && (uintptr_t)x->data % NMM_ALIGNMENT == 0 &&
+           elements_bytes(x->dtype, x->row_stride) % NMM_ALIGNMENT == 0;
+}
+
+nmm_status test_product(rig *r, const trial *t, const product_case *c, char label[LABEL_BYTES]) {
+    describe(t, c, label);
+    nmm_problem wanted = {
+        .x_dtype = t->x_dtype, .y_dtype = t->y_dtype, .min_m = c->shape.m, .max_m = c->shape.m};
+    TRY(nmm_format_parse(t->scheme, c->shape.n, c->shape.k, NMM_F32, &wanted.format));
+    wanted.format.scale_dtype = t->scale_dtype;
+    wanted.format.has_perm = c->perm;
+    wanted.format.has_x_scale = c->stored_x_scale;
+
+    generator g = {t->seed ^ hash_text(label)};
+    ref_weight w = random_weight(&g, &wanted.format, c->style);
+    ref_product p = make_product(t, c, &w, &g);
+    p.on_gpu = is_gpu(r->device);
+    nmm_array packed;
+    TRY(pack_on_host(r, &w, &packed));
+    packed = rig_input(r, &packed, CONTIGUOUS);
+    nmm_weight weight = weight_at(&w.format, &packed);
+    nmm_call call = {.weight = &weight};
+    call.x = rig_input(r, &p.x, c->x_place);
+    call.x_scales = rig_input(r, &p.x_scales, c->vector_place);
+    call.bias = rig_input(r, &p.bias, c->vector_place);
+    call.y = rig_output(r, t->y_dtype, p.m, p.n, c->y_place);
+    TRY(r->status);
+
+    nmm_plan_options options = {.config = t->config.name, .flags = t->flags};
+    if (rows_are_aligned(&call.x) && random_below(&g, 2)) options.flags |= NMM_ALIGNED_X;
+    nmm_plan *plan;
+    TRY(nmm_plan_create(r->device, &wanted, &options, &plan));
+    nmm_status status = run_and_compare(r, plan, &call, &p, label);
+    nmm_plan_destroy(plan);
+    return status;
+}

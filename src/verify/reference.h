@@ -1,0 +1,41 @@
+/* What is right, in plain C on the plain layout. It shares no code with the library. */
+#ifndef NMM_VERIFY_REFERENCE_H
+#define NMM_VERIFY_REFERENCE_H
+
+#include "verify/elements.h"
+
+typedef enum code_kind { CODES_UNIFORM, CODES_E4M3, CODES_TABLE, CODES_PAIRS } code_kind;
+
+typedef struct ref_weight {
+    nmm_format format;
+    /* On the host, one code to a byte. It holds the NormalFloat families' table too. */
+    nmm_plain plain;
+    int bits;
+    code_kind kind;
+    nmm_dtype x_codes;              /* none if activations stay floating point */
+    int64_t scale_rows, scale_cols; /* the rectangle of W under one scale */
+    int64_t x_scale_span;           /* the columns of X under one scale */
+} ref_weight;
+
+/* A weight of zeros, with every member that the format has, in scratch memory. */
+ref_weight ref_new_weight(const nmm_format *format);
+/* Whether sums are formed in int32 and scaled once. */
+bool ref_is_integer(const ref_weight *w);
+
+/* Writes value(code) - zero for each column of a row. */
+void ref_code_values(const ref_weight *w, int64_t row, float *values);
+float ref_scale(const ref_weight *w, int64_t row, int64_t col);
+/* Sets the codes, scales and zeros. The table and the permutation are already in place. */
+void ref_quantize(const ref_weight *w, const nmm_array *dense);
+void ref_dequantize(const ref_weight *w, const nmm_array *dense);
+/* The codes as little-endian bit streams. */
+nmm_array ref_bit_stream(const ref_weight *w);
+
+/* Rotates each block of `size` values; 0 leaves them alone. It is its own inverse. */
+void ref_rotate(float *values, int64_t count, int size);
+/* Reads a row of X or of a dense weight, gathered and rotated. */
+void ref_change_basis(const ref_weight *w, const nmm_array *from, int64_t row, float *values);
+/* Replaces a row's values by those of their codes, and writes a scale for each x_scale_span. */
+void ref_quantize_activations(const ref_weight *w, float *values, float *scales);
+
+#endif

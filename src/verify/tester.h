@@ -1,0 +1,91 @@
+/* The one tester of every back end. */
+#ifndef NMM_VERIFY_TESTER_H
+#define NMM_VERIFY_TESTER_H
+
+#include <stdio.h>
+
+#include "verify/inputs.h"
+#include "verify/rig.h"
+
+#define LABEL_BYTES 320
+
+typedef struct shape {
+    int64_t m, n, k;
+} shape;
+
+/* What one compiled kernel depends on. Its cases vary all the rest. */
+typedef struct trial {
+    const char *scheme;
+    nmm_dtype scale_dtype, x_dtype, y_dtype;
+    uint32_t flags;
+    config config; /* with no name, the trial is of the operations on weights */
+    uint64_t seed;
+} trial;
+
+typedef struct product_case {
+    shape shape;
+    value_style style;
+    placement x_place, y_place, vector_place; /* the last is of the bias and of x_scales */
+    nmm_dtype bias_dtype, x_scales_dtype;
+    bool perm, stored_x_scale;
+    bool odd_rows; /* row 1 of X is zero, and every third row from 2 is not finite */
+} product_case;
+
+#define MAX_CASES 16
+
+/* The shapes at the config's edges. Returns how many. */
+int derive_cases(const trial *t, nmm_context *device, product_case cases[MAX_CASES]);
+/* A case of this shape, with the rest drawn at random. Rounds K up to what a rotation needs. */
+product_case draw_case(generator *g, const trial *t, shape size);
+
+/* Both return WRONG_RESULT, or the status of a call that failed, and describe the case in `label`.
+ * Call them between rig_begin() and rig_end(). */
+nmm_status test_product(rig *r, const trial *t, const product_case *c, char label[LABEL_BYTES]);
+#define WEIGHT_CASES 3
+nmm_status test_weight_operations(rig *r, const trial *t, int index, char label[LABEL_BYTES]);
+
+/* Every config for a format and dtypes. */
+nmm_status list_every_config(nmm_context *device, const nmm_problem *given, uint32_t flags,
+                             config_list *list);
+/* Reads a scheme's name for any K, which it rounds up to what a rotation needs. */
+nmm_status parse_rounding_k(const char *scheme, int64_t n, int64_t k, nmm_format *format);
+
+/* ---- Which trials to run ---- */
+
+typedef struct cover_options {
+    const char *const *schemes; /* NULL: some of every family, and of every suffix */
+    int scheme_count;
+    const char *config; /* a name or a shell pattern; NULL for any */
+    nmm_dtype dtype;    /* of floating-point X and Y; none for all */
+    bool all;           /* every config of every scheme, with every dtype of X */
+    int shard, shards;  /* `shard` counts from 0; no `shards` for everything */
+} cover_options;
+
+typedef struct trial_list {
+    trial *items; /* in scratch memory */
+    int count;
+} trial_list;
+
+nmm_status plan_cover(nmm_context *device, const cover_options *options, trial_list *trials);
+
+/* ---- Running them ---- */
+
+typedef struct trial_result {
+    int cases, failures;
+} trial_result;
+
+typedef struct suite {
+    nmm_context *device;
+    trial_list trials;
+    const shape *shapes; /* in place of the derived ones, if there are any */
+    int shape_count;
+    FILE *log;             /* gets each failure at once */
+    bool progress;         /* and a line for each tenth of the trials */
+    trial_result *results; /* set by run_suite(), in scratch memory; no cases if it never ran */
+    trial_result total;
+} suite;
+
+/* Runs trials on every core. A wrong result does not stop it, but a fault of the device does. */
+nmm_status run_suite(suite *s);
+
+#endif
