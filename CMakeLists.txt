@@ -36,4 +36,14 @@ target_link_libraries(nibblemm PRIVATE nibblemm_objects)
 target_include_directories(nibblemm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(nibblemm PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
+# The reference and the tester, and then the command. The tests link both.
+file(GLOB tool_sources CONFIGURE_DEPENDS src/verify/*.c src/cli/*.c)
+list(FILTER tool_sources EXCLUDE REGEX "/main\\.c$")
+add_library(nibblemm_tools STATIC ${tool_sources})
+target_link_libraries(nibblemm_tools PUBLIC nibblemm_objects)
+
+add_executable(nibblemm_command src/cli/main.c)
+target_link_libraries(nibblemm_command PRIVATE nibblemm_tools)
+set_target_properties(nibblemm_command PROPERTIES OUTPUT_NAME nibblemm)
+
 include(python/sources.cmake)

@@ -1,0 +1,19 @@
+/* The configs that --config asks for, at one problem. */
+#ifndef NMM_CLI_CANDIDATES_H
+#define NMM_CLI_CANDIDATES_H
+
+#include "cli/command.h"
+
+typedef struct candidates {
+    char (*names)[NMM_NAME_BYTES]; /* in scratch memory */
+    int count;
+    int chosen;         /* the one that the library would run; -1 if it is not among them */
+    const char *reason; /* for that one */
+} candidates;
+
+bool wants_best(const settings *s);
+/* Compiles nothing. */
+nmm_status list_candidates(const settings *s, nmm_context *device, const nmm_problem *wanted,
+                           candidates *found);
+
+#endif

@@ -1,0 +1,126 @@
+#include <stdlib.h>
+#include <strings.h>
+
+#include "cli/command.h"
+#include "core/format.h"
+
+typedef struct flag {
+    unsigned id;
+    const char *name, *value, *help; /* no `value` for a switch */
+} flag;
+
+static const flag flags[] = {
+    {FLAG_SCHEME, "--scheme", "NAME",
+     "such as w4a8 or nf4-g64; repeat it, or join names by commas"},
+    {FLAG_SHAPE, "--shape", "MxNxK", "Y[M,N] = X[M,K] * W[N,K]^T; may be repeated"},
+    {FLAG_SHAPES, "--shapes", "LIST", "llm, diffusion, or a file with M, N and K on each line"},
+    {FLAG_DEVICE, "--device", "NAME", "cpu, cuda or cuda:N (default: a GPU if one is usable)"},
+    {FLAG_ARCH, "--arch", "NAME", "force older code, such as sm_80 or avx2"},
+    {FLAG_DTYPE, "--dtype", "NAME", "of floating-point X and of Y: bf16, fp16 or fp32"},
+    {FLAG_CONFIG, "--config", "NAME", "see above"},
+    {FLAG_ALL, "--all", NULL, "every config of every scheme, with every dtype of X"},
+    {FLAG_SHARD, "--shard", "I/N", "only part I of N, counting from 1"},
+    {FLAG_OVERLAP, "--overlap", NULL, "let launches overlap (NMM_OVERLAP)"},
+    {FLAG_FAST_ACCUMULATION, "--fast-accumulation", NULL, "keep fp8 sums in the tensor core"},
+    {FLAG_NO_BASELINE, "--no-baseline", NULL, "do not time a dense product"},
+    {FLAG_TIMEOUT, "--timeout", "SECONDS", "when a kernel counts as hung (GPU: 10; CPU: 0, never)"},
+    {FLAG_CSV, "--csv", "FILE", "also write the results to a file"},
+    {FLAG_HELP, "--help", NULL, "show this text"},
+};
+
+static bool takes(const command *c, const flag *f) { return (c->flags | FLAG_HELP) & f->id; }
+
+void print_help(const command *c) {
+    printf("usage: nibblemm %s [options]\n\n%s\noptions:\n", c->name, c->description);
+    for (const flag *f = flags; f < flags + COUNT_OF(flags); f++)
+        if (takes(c, f))
+            printf("  %s %-*s%s\n", f->name, 21 - (int)strlen(f->name), f->value ? f->value : "",
+                   f->help);
+}
+
+static nmm_status add_schemes(settings *s, char *names) {
+    int named = 0;
+    for (const char *name; (name = strsep(&names, ", "));) {
+        if (!*name) continue;
+        nmm_format format;
+        TRY(parse_rounding_k(name, 1, 1, &format));
+        char *canonical = scratch(NMM_NAME_BYTES, 1);
+        format_name(&format, canonical);
+        named++;
+        int at = 0;
+        while (at < s->scheme_count && strcmp(s->schemes[at], canonical) != 0) at++;
+        if (at == MAX_SCHEMES) return REFUSE("--scheme: at most %d fit in one run", MAX_SCHEMES);
+        if (at == s->scheme_count) s->schemes[s->scheme_count++] = canonical;
+    }
+    return named ? NMM_OK : REFUSE("--scheme needs a name, such as w4a8");
+}
+
+static nmm_status read_dtype(const char *name, nmm_dtype *dtype) {
+    static const char *const spellings[][3] = {
+        {"fp32", "f32", "float32"}, {"fp16", "f16", "float16"}, {"bf16", "bf16", "bfloat16"}};
+    for (int i = 0; i < 9; i++) {
+        if (strcasecmp(name, spellings[i / 3][i % 3]) != 0) continue;
+        *dtype = (nmm_dtype)(NMM_F32 + i / 3);
+        return NMM_OK;
+    }
+    return REFUSE("--dtype is \"%s\"; it must be bf16, fp16 or fp32", name);
+}
+
+static nmm_status read_shard(const char *text, settings *s) {
+    char *end;
+    long part = strtol(text, &end, 10), parts = *end == '/' ? strtol(end + 1, &end, 10) : 0;
+    if (*end || part < 1 || part > parts || parts > INT32_MAX)
+        return REFUSE("--shard is \"%s\"; it must be I/N, with I from 1 to N", text);
+    s->shard = (int)part - 1;
+    s->shards = (int)parts;
+    return NMM_OK;
+}
+
+static nmm_status read_seconds(const char *text, double *seconds) {
+    char *end;
+    *seconds = strtod(text, &end);
+    if (!*end && *seconds >= 0) return NMM_OK;
+    return REFUSE("--timeout is \"%s\"; it must be a number of seconds, or 0 for none", text);
+}
+
+static nmm_status take_value(unsigned id, char *value, settings *s) {
+    switch (id) {
+    case FLAG_SCHEME: return add_schemes(s, value);
+    case FLAG_SHAPE: return parse_shapes("--shape", value, &s->shapes);
+    case FLAG_SHAPES: return load_shapes(value, &s->shapes);
+    case FLAG_DTYPE: return read_dtype(value, &s->dtype);
+    case FLAG_SHARD: return read_shard(value, s);
+    case FLAG_TIMEOUT: return read_seconds(value, &s->timeout);
+    case FLAG_DEVICE: s->device = value; break;
+    case FLAG_ARCH: s->arch = value; break;
+    case FLAG_CONFIG: s->config = value; break;
+    default: s->csv = value;
+    }
+    return NMM_OK;
+}
+
+static const flag *find_flag(const command *c, const char *name) {
+    if (!strcmp(name, "-h")) name = "--help";
+    for (const flag *f = flags; f < flags + COUNT_OF(flags); f++)
+        if (takes(c, f) && !strcmp(f->name, name)) return f;
+    return NULL;
+}
+
+nmm_status parse_flags(const command *c, int count, char **arguments, settings *s) {
+    for (int i = 0; i < count && !(s->given & FLAG_HELP); i++) {
+        char *value = arguments[i];
+        const char *name = strsep(&value, "=");
+        const flag *f = find_flag(c, name);
+        if (!f)
+            return REFUSE("%s has no option \"%s\"; see nibblemm %s --help", c->name, name,
+                          c->name);
+        s->given |= f->id;
+        if (!f->value && value) return REFUSE("%s takes no value", name);
+        if (!f->value) continue;
+        if (!value && i + 1 < count && strncmp(arguments[i + 1], "--", 2) != 0)
+            value = arguments[++i];
+        if (!value || !*value) return REFUSE("%s needs a value: %s %s", name, name, f->value);
+        TRY(take_value(f->id, value, s));
+    }
+    return NMM_OK;
+}

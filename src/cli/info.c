@@ -1,0 +1,59 @@
+#include <dirent.h>
+#include <sys/stat.h>
+
+#include "cli/baseline.h"
+#include "cli/command.h"
+#include "cuda/libraries.h"
+
+static void print_device(nmm_context *device) {
+    nmm_device_info info;
+    if (nmm_context_describe(device, &info) != NMM_OK) return;
+    printf("%-10s%s: %s, %d %s, %.0f MiB of cache\n", info.device, info.model, info.arch,
+           info.processors, is_gpu(device) ? "SMs" : "threads",
+           (double)info.cache_bytes / (1 << 20));
+}
+
+static void print_gpus(void) {
+    for (int index = 0;; index++) {
+        char name[NMM_NAME_BYTES];
+        snprintf(name, sizeof name, "cuda:%d", index);
+        nmm_context *gpu;
+        if (nmm_context_create(&(nmm_context_options){.device = name}, &gpu) != NMM_OK) {
+            if (!index) printf("%-10snot usable: %s\n", "cuda", nmm_last_error());
+            return;
+        }
+        print_device(gpu);
+        nmm_context_destroy(gpu);
+    }
+}
+
+static void print_cache(const char *folder) {
+    if (!folder) {
+        printf("%-10snone; set NIBBLEMM_CACHE_DIR to keep compiled kernels\n", "cache");
+        return;
+    }
+    printf("%-10s%s\n", "cache", folder);
+}
+
+static nmm_status run_info(settings *s) {
+    (void)s;
+    printf("%-10s%s, packed layout %d\n", "nibblemm", nmm_version(), nmm_packed_version());
+    nmm_context *cpu;
+    TRY(nmm_context_create(&(nmm_context_options){.device = "cpu"}, &cpu));
+    print_device(cpu);
+    print_gpus();
+    char nvrtc[512];
+    printf("%-10s%s\n", "NVRTC",
+           nvrtc_describe(nvrtc, sizeof nvrtc) == NMM_OK ? nvrtc : nmm_last_error());
+    print_cache(cpu->cache_dir);
+    nmm_context_destroy(cpu);
+    return NMM_OK;
+}
+
+const command info_command = {
+    .name = "info",
+    .summary = "show the devices, NVRTC and the cache, and why a GPU is not usable",
+    .description =
+        "Shows the devices and their instruction sets, NVRTC and the kernel cache. If no GPU is\n"
+        "usable, it says why.\n",
+    .run = run_info};

@@ -1,0 +1,83 @@
+#include "cli/precompile.h"
+
+#include "cli/measure.h"
+#include "cli/report.h"
+#include "core/parallel.h"
+
+typedef struct compile_job {
+    const char *scheme;
+    nmm_problem problem;
+    nmm_plan_options options; /* with no config, the job is the kernel that packs */
+} compile_job;
+
+typedef struct compile_list {
+    nmm_context *device;
+    compile_job *jobs;
+    int count;
+} compile_list;
+
+/* A sweep of configs times the product alone. */
+static bool times_pass(const settings *s, const bench_item *item) {
+    return has_pass(&item->problem) && (wants_best(s) || item->configs.count == 1);
+}
+
+static void pack_a_small_weight(nmm_context *device, nmm_format format) {
+    void *mark = scratch_mark();
+    format.n = 1;
+    generator g = {0};
+    ref_weight w = random_weight(&g, &format, ANY_VALUES);
+    stage s = {.device = device, .info.cache_bytes = 1};
+    stage_packed_weight(&s, &w, 1);
+    stage_close(&s);
+    scratch_release(mark);
+}
+
+static void compile(void *argument, int64_t item, int worker) {
+    (void)worker;
+    const compile_list *list = argument;
+    const compile_job *job = &list->jobs[item];
+    nmm_plan *plan;
+    if (!job->options.config) pack_a_small_weight(list->device, job->problem.format);
+    else if (nmm_plan_create(list->device, &job->problem, &job->options, &plan) == NMM_OK)
+        nmm_plan_destroy(plan);
+}
+
+/* Kernels do not depend on the shape, so each is listed once. */
+static void add_job(compile_list *list, compile_job job) {
+    for (const compile_job *old = list->jobs; old < list->jobs + list->count; old++) {
+        if (old->scheme == job.scheme && old->problem.x_dtype == job.problem.x_dtype &&
+            old->problem.format.hadamard == job.problem.format.hadamard && old->options.config &&
+            !strcmp(old->options.config, job.options.config))
+            return;
+    }
+    list->jobs[list->count++] = job;
+}
+
+nmm_status precompile(const settings *s, nmm_context *device, const bench_item *items, int count) {
+    if (!is_gpu(device)) return NMM_OK;
+    double started = seconds_now();
+    compile_list list = {
+        device, scratch((size_t)s->scheme_count * (2 * MAX_CONFIGS + 1), sizeof(compile_job)), 0};
+    for (int i = 0; i < count; i += s->shapes.count)
+        list.jobs[list.count++] = (compile_job){.problem = items[i].problem};
+    /* A plan with the pass shares its product with one without, so it comes after all of those. */
+    for (int with_pass = 0; with_pass < 2; with_pass++) {
+        for (const bench_item *item = items; item < items + count; item++) {
+            if (with_pass && !times_pass(s, item)) continue;
+            compile_job job = {item->scheme,
+                               with_pass ? item->problem : without_pass(&item->problem),
+                               {.flags = plan_flags(s)}};
+            for (int i = 0; i < item->configs.count; i++) {
+                job.options.config = item->configs.names[i];
+                add_job(&list, job);
+            }
+        }
+    }
+    printf("loading or compiling %d plans\n", list.count);
+    nmm_context *host;
+    TRY(create_host_context(&host));
+    parallel_run(host, host_cores(), list.count, compile, &list);
+    nmm_context_destroy(host);
+    printf("ready after %.1f s\n", seconds_now() - started);
+    return NMM_OK;
+}

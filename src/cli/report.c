@@ -1,0 +1,49 @@
+#include "cli/report.h"
+#include "verify/watchdog.h"
+
+#define GPU_TIMEOUT 10.0
+
+static nmm_status open_device(const settings *s, nmm_context **device) {
+    TRY(nmm_context_create(&(nmm_context_options){.device = s->device, .arch = s->arch}, device));
+    nmm_device_info info;
+    TRY(nmm_context_describe(*device, &info));
+    printf("%s: %s, %s, %d %s\n", info.device, info.model, info.arch, info.processors,
+           is_gpu(*device) ? "SMs" : "threads");
+    watchdog_start(s->given & FLAG_TIMEOUT ? s->timeout : is_gpu(*device) ? GPU_TIMEOUT : 0);
+    return NMM_OK;
+}
+
+nmm_status run_report(settings *s, const column *columns, int column_count, report_body body) {
+    table t = {.columns = columns, .column_count = column_count, .path = s->csv};
+    TRY(table_open(&t));
+    nmm_context *device = NULL;
+    nmm_status status = open_device(s, &device);
+    if (status == NMM_OK) status = body(s, device, &t);
+    nmm_status saved = table_close(&t, status == NMM_OK || status == WRONG_RESULT);
+    nmm_context_destroy(device);
+    return saved == NMM_OK ? status : saved;
+}
+
+void fill_defaults(settings *s, const nmm_context *device) {
+    static const char *const schemes[] = {"w4a4", "w4a8", "w8a8", "fp8", "w4a16-g128", "nf4-g128"};
+    if (!s->scheme_count) {
+        memcpy(s->schemes, schemes, sizeof schemes);
+        s->scheme_count = COUNT_OF(schemes);
+    }
+    if (!s->shapes.count)
+        for (int64_t m = 1; m <= 256; m *= 16) add_shape(&s->shapes, (shape){m, 4096, 4096});
+    if (!s->dtype) s->dtype = is_gpu(device) ? NMM_BF16 : NMM_F32;
+}
+
+uint32_t plan_flags(const settings *s) {
+    return (s->given & FLAG_OVERLAP ? NMM_OVERLAP : 0U) |
+           (s->given & FLAG_FAST_ACCUMULATION ? NMM_FAST_ACCUMULATION : 0U);
+}
+
+nmm_status problem_at(const settings *s, const char *scheme, shape size, nmm_problem *wanted) {
+    *wanted =
+        (nmm_problem){.x_dtype = s->dtype, .y_dtype = s->dtype, .min_m = size.m, .max_m = size.m};
+    /* Models come in 16 bits, and so do their group scales. */
+    nmm_dtype dense_dtype = s->dtype == NMM_F16 ? NMM_F16 : NMM_BF16;
+    return nmm_format_parse(scheme, size.n, size.k, dense_dtype, &wanted->format);
+}

@@ -1,0 +1,19 @@
+/* Lists of shapes: built in, typed on the command line, or read from a file. */
+#ifndef NMM_CLI_SHAPES_H
+#define NMM_CLI_SHAPES_H
+
+#include "verify/tester.h"
+
+/* In the order first seen, with no duplicates. It grows in scratch memory. */
+typedef struct shape_list {
+    shape *items;
+    int count, capacity;
+} shape_list;
+
+void add_shape(shape_list *list, shape s);
+/* Reads rows of M, N and K as people type them. `source` names the text in messages. */
+nmm_status parse_shapes(const char *source, const char *text, shape_list *list);
+/* "llm", "diffusion", a file's path, or "-" for standard input. */
+nmm_status load_shapes(const char *name, shape_list *list);
+
+#endif
