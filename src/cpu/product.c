@@ -1,74 +1,136 @@
-/* A product's configs, its workspace and its launch. */
+/* Runs a product: cuts it into items, and hands them to threads in one parallel loop. */
+#include <sched.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
-#include "core/check.h"
+#include "core/activations.h"
 #include "core/error.h"
-#include "core/format.h"
 #include "core/parallel.h"
 #include "cpu/cpu.h"
 
+#define SLAB_ROWS 1024         /* of X are prepared at once, which bounds the workspace */
+#define PREPARE_ELEMENTS 16384 /* in one item that prepares X */
+#define WORKER_WEIGHTS                                                                             \
+    131072                /* with less work than reading these, a thread is not worth waking       \
+                           */
+#define MIN_SPLIT_ROWS 24 /* fewer would spend too long decoding panels */
+
 struct kernel {
     problem problem;
+    config config;
     const kernel_set *kernels;
+    tile_kernel run_tile;
 };
 
-void cpu_list_configs(nmm_context *context, const problem *p, config_list *list) {
-    (void)context, (void)p;
-    list->count = 1;
-    list->items[0] = (config){"rows-m16-n64", TILE_M, BLOCK_ROWS, BLOCK_COLS, 1, true, 0};
-}
-
-int cpu_default_config(nmm_context *context, const problem *p, const config_list *list) {
-    (void)context, (void)p, (void)list;
-    return 0;
-}
-
 nmm_status cpu_compile(nmm_context *context, const problem *p, const config *c, kernel **made) {
-    (void)c;
     *made = malloc(sizeof **made);
     if (!*made) return NO_MEMORY("a kernel");
-    **made = (kernel){*p, kernels_of(context)};
+    const kernel_set *kernels = kernels_of(context);
+    tile_kernels tiles = kernels->find_tile_kernels(&p->layout);
+    **made = (kernel){*p, *c, kernels, c->variant == VARIANT_STREAM ? tiles.stream : tiles.panels};
     return NMM_OK;
 }
 
 size_t cpu_workspace_bytes(const kernel *k, int64_t m) {
     const layout *l = &k->problem.layout;
-    return (size_t)(m * (l->k + x_scale_cols(l))) * sizeof(float);
+    return (size_t)smaller(m, SLAB_ROWS) * (l->col_blocks * strip_bytes(l) + sizeof(float));
 }
 
-typedef struct tiles {
-    const kernel_set *kernels;
+/* The items of one slab: first those that prepare X, then those that multiply. */
+typedef struct schedule {
+    const kernel *kernel;
     product product;
-} tiles;
+    int64_t prepare_rows, prepare_items;
+    int64_t item_rows, item_blocks, items_across;
+    atomic_llong prepared; /* items */
+} schedule;
 
-static void run_tile(void *argument, int64_t item, int worker) {
+static void prepare_item(schedule *s, int64_t item) {
+    int64_t first = item * s->prepare_rows;
+    for (int64_t row = first; row < smaller(first + s->prepare_rows, s->product.y.rows); row++)
+        s->kernel->kernels->prepare_row(&s->product, row);
+    atomic_fetch_add_explicit(&s->prepared, 1, memory_order_release);
+}
+
+static void multiply_item(schedule *s, int64_t item) {
+    /* Every earlier item is running or done, so this ends. Yielding lets one that lost its core
+     * have this one. */
+    while (atomic_load_explicit(&s->prepared, memory_order_acquire) < s->prepare_items)
+        sched_yield();
+
+    const product *p = &s->product;
+    bool streams = s->kernel->config.variant == VARIANT_STREAM;
+    int64_t tile_rows = streams ? STREAM_M : s->item_rows;
+    int64_t first_m = item / s->items_across * s->item_rows;
+    int64_t end_m = smaller(first_m + s->item_rows, p->y.rows);
+    int64_t first_block = item % s->items_across * s->item_blocks;
+    int64_t end_block = smaller(first_block + s->item_blocks, p->layout->row_blocks);
+    for (int64_t block = first_block; block < end_block; block++) {
+        for (int64_t m = first_m; m < end_m; m += tile_rows) {
+            tile t = {block, m, (int)smaller(tile_rows, end_m - m)};
+            s->kernel->run_tile(p, t);
+        }
+    }
+}
+
+static void run_item(void *argument, int64_t item, int worker) {
     (void)worker;
-    const tiles *t = argument;
-    int64_t across = t->product.layout->row_blocks;
-    t->kernels->multiply(&t->product, item / across * TILE_M, item % across * BLOCK_ROWS);
+    schedule *s = argument;
+    if (item < s->prepare_items) prepare_item(s, item);
+    else multiply_item(s, item - s->prepare_items);
+}
+
+/* Items shrink where there would be too few to go round. No element's arithmetic depends on it. */
+static void size_items(schedule *s, int64_t workers) {
+    const config *c = &s->kernel->config;
+    int64_t rows = s->product.y.rows, row_blocks = s->product.layout->row_blocks;
+    int64_t wanted = workers > 1 ? 4 * workers : 1;
+    s->item_blocks = larger(1, smaller(c->tile_n / BLOCK_ROWS, row_blocks / wanted));
+    s->items_across = ceil_div(row_blocks, s->item_blocks);
+
+    bool streams = c->variant == VARIANT_STREAM;
+    int64_t parts = smaller(ceil_div(wanted, s->items_across), rows / MIN_SPLIT_ROWS);
+    parts = larger(parts, streams ? 1 : ceil_div(rows, c->tile_m));
+    s->item_rows = round_up(ceil_div(rows, parts), STREAM_M);
+}
+
+static view slab_of(view v, int64_t first, int64_t rows) {
+    if (v.data) v.data = view_address(&v, first, 0);
+    v.rows = rows;
+    return v;
+}
+
+static product slab_product(const kernel *k, const operands *o, int64_t first, int64_t rows) {
+    const layout *l = &k->problem.layout;
+    rows_job source = activation_steps(&k->problem.format, l, o->weight);
+    source.from = slab_of(o->x, first, rows);
+    source.scales = slab_of(o->x_scales, first, rows);
+    return (product){
+        .layout = l,
+        .weight = o->weight,
+        .source = source,
+        .bias = o->bias,
+        .y = slab_of(o->y, first, rows),
+        .strips = o->workspace,
+        .x_scales = (float *)(o->workspace + rows * l->col_blocks * strip_bytes(l)),
+        .panel_cols = k->config.tile_k,
+    };
 }
 
 nmm_status cpu_launch(nmm_context *context, const kernel *k, const operands *o) {
     const layout *l = &k->problem.layout;
-    const nmm_format *format = &k->problem.format;
-    int64_t m = o->x.rows;
-    tiles t = {k->kernels, {l, o, o->x, o->x_scales}};
-    if (dtype_is_float(o->x.dtype)) {
-        int dtype = !l->x_codes ? DTYPE_F32 : l->x_codes == DTYPE_I4 ? DTYPE_I8 : l->x_codes;
-        rows_job job = {
-            .from = o->x,
-            .to = dense_view(o->workspace, dtype, m, l->k),
-            .scales = dense_view((float *)o->workspace + m * l->k, DTYPE_F32, m, x_scale_cols(l)),
-            .gather = format->has_perm ? (const int32_t *)(o->weight + l->perm_at) : NULL,
-            .fixed_scale = format->has_x_scale ? (const float *)(o->weight + l->x_scale_at) : NULL,
-            .hadamard = format->hadamard,
-            .x_codes = l->x_codes,
-        };
-        cpu_run_rows_job(context, &job, NULL);
-        t.product.x = job.to;
-        t.product.x_scales = job.scales;
+    for (int64_t first = 0; first < o->x.rows; first += SLAB_ROWS) {
+        int64_t rows = smaller(SLAB_ROWS, o->x.rows - first);
+        int64_t work = l->row_blocks * BLOCK_ROWS * l->k * ceil_div(rows, 2);
+        int64_t workers = smaller(parallel_threads(context), ceil_div(work, WORKER_WEIGHTS));
+
+        schedule s = {.kernel = k, .product = slab_product(k, o, first, rows)};
+        s.prepare_rows = ceil_div(PREPARE_ELEMENTS, l->k);
+        s.prepare_items = ceil_div(rows, s.prepare_rows);
+        size_items(&s, workers);
+        int64_t items = s.items_across * ceil_div(rows, s.item_rows);
+        workers = smaller(workers, larger(items, s.prepare_items));
+        parallel_run(context, (int)workers, s.prepare_items + items, run_item, &s);
     }
-    int64_t items = ceil_div(m, TILE_M) * l->row_blocks;
-    parallel_run(context, (int)smaller(parallel_threads(context), items), items, run_tile, &t);
     return NMM_OK;
 }

@@ -1,11 +1,12 @@
 file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
 target_sources(nibblemm_objects PRIVATE ${cpu_sources})
 
-# Each instruction set's file is the same kernels over its own vector layer.
+# Each instruction set's file is the same kernels over its own vector layer. They are templates
+# that only the optimizer expands, so every build type optimizes them.
 function(nibblemm_instruction_set name)
   set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/isa/${name}.c)
   target_sources(nibblemm_objects PRIVATE ${source})
-  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "-O3;${ARGN}")
 endfunction()
 
 nibblemm_instruction_set(generic)

@@ -1,10 +1,32 @@
 /* Every kernel, gathered into the table that KERNEL_SET names. */
-#include "cpu/kernels/multiply.h"
-#include "cpu/kernels/rows.h"
+#include "cpu/kernels/panels.h"
+#include "cpu/kernels/stream.h"
 #include "portable/weight_items.h"
 
 static void run_weight_items(const weight_job *job, int64_t first, int64_t end) {
     for (int64_t item = first; item < end; item++) run_weight_item(job, item, 0);
 }
 
-const kernel_set KERNEL_SET = {run_row, run_weight_items, multiply};
+#define SPECIALIZE(name, ...)                                                                      \
+    static void stream_##name(const product *p, tile t) { stream((coding){__VA_ARGS__}, p, t); }   \
+    static void decode_##name(const product *p, const uint8_t *block, int vector, panel *out) {    \
+        decode_panel((coding){__VA_ARGS__}, p, block, vector, out);                                \
+    }                                                                                              \
+    static void panels_##name(const product *p, tile t) { run_panels(decode_##name, p, t); }
+EACH_CODING(SPECIALIZE)
+
+static tile_kernels find_tile_kernels(const layout *l) {
+#define TABLE_ROW(name, ...) {{__VA_ARGS__}, stream_##name, panels_##name},
+    static const struct {
+        coding coding;
+        tile_kernel stream, panels;
+    } table[] = {EACH_CODING(TABLE_ROW)};
+    for (size_t i = 0; i < sizeof table / sizeof *table; i++) {
+        coding c = table[i].coding;
+        if (c.values == l->values && c.order == l->order && c.bytes == (l->bits == 8))
+            return (tile_kernels){table[i].stream, table[i].panels, panel_col_bytes(c)};
+    }
+    return (tile_kernels){0};
+}
+
+const kernel_set KERNEL_SET = {run_row, run_weight_items, prepare_row, find_tile_kernels};

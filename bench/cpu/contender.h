@@ -1,0 +1,44 @@
+/* One way to compute the benchmark's product. A failure ends the program with a message. */
+#ifndef BENCH_CONTENDER_H
+#define BENCH_CONTENDER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct workload {
+    int64_t m, n, k;
+    const float *x, *w;
+    int threads;
+    size_t rotation_bytes; /* copies of a weight fill this much, so that none stays in cache */
+    const char *config;    /* nibblemm's; NULL for its own choice */
+} workload;
+
+typedef struct contender {
+    const char *name;
+    size_t weight_bytes;
+    int copies;
+    const float *y; /* where run() leaves its result; NULL if it has none */
+    void *state;
+    void (*run)(const struct contender *c, int copy);
+    void (*destroy)(struct contender *c);
+} contender;
+
+contender with_nibblemm(const workload *w, const char *scheme);
+contender with_ggml_q4_0(const workload *w);
+contender with_ggml_q8_0(const workload *w);
+contender with_openblas(const workload *w);
+/* Computes nothing: it reads as many bytes as a 4-bit weight has. */
+contender read_memory(const workload *w);
+
+/* Each prints a line about its library. The first returns the size of the last-level cache. */
+size_t describe_nibblemm(void);
+void describe_ggml(void);
+void describe_openblas(void);
+
+_Noreturn void die(const char *message);
+void *allocate(size_t bytes);
+int copies_for(const workload *w, size_t weight_bytes);
+/* c->copies copies of c->weight_bytes bytes, one after another. */
+void *replicate(const contender *c, const void *weight);
+
+#endif

@@ -1,0 +1,48 @@
+/* The blockings that a product may run with. */
+#include <stdio.h>
+
+#include "core/error.h"
+#include "cpu/cpu.h"
+
+#define SMALL_PANEL_M 64
+
+static void add_config(config_list *list, const char *kind, config c) {
+    (void)snprintf(c.name, sizeof c.name, "%s-m%d-n%d-k%d", kind, c.tile_m, c.tile_n, c.tile_k);
+    c.split_k = 1;
+    list->items[list->count++] = c;
+}
+
+/* Within a kind, the config that usually wins comes first. */
+void cpu_list_configs(nmm_context *context, const problem *p, config_list *list) {
+    static const int stream_ns[] = {4 * BLOCK_ROWS, BLOCK_ROWS};
+    static const int panel_ms[] = {MAX_PANEL_M, SMALL_PANEL_M};
+    list->count = 0;
+    for (int i = 0; i < COUNT_OF(stream_ns); i++) {
+        add_config(list, "stream",
+                   (config){.tile_m = STREAM_M,
+                            .tile_n = stream_ns[i],
+                            .tile_k = BLOCK_COLS,
+                            .suits_m = p->m <= (int64_t)4 * STREAM_M,
+                            .variant = VARIANT_STREAM});
+    }
+    int most_cols =
+        MAX_PANEL_BYTES / kernels_of(context)->find_tile_kernels(&p->layout).panel_col_bytes;
+    int half_cols = (int)larger(most_cols / 2, BLOCK_COLS);
+    for (int i = 0; i < COUNT_OF(panel_ms); i++) {
+        for (int cols = half_cols; cols <= most_cols; cols *= 2) {
+            add_config(list, "panel",
+                       (config){.tile_m = panel_ms[i],
+                                .tile_n = BLOCK_ROWS,
+                                .tile_k = cols,
+                                .suits_m = p->m > (i ? panel_ms[i] : 1),
+                                .variant = VARIANT_PANELS});
+        }
+    }
+}
+
+int cpu_default_config(nmm_context *context, const problem *p, const config_list *list) {
+    (void)context;
+    int variant = p->m <= STREAM_M ? VARIANT_STREAM : VARIANT_PANELS, index = 0;
+    while (list->items[index].variant != variant) index++;
+    return index;
+}

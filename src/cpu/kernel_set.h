@@ -1,0 +1,65 @@
+/* What the kernels of one instruction set offer, and what they are given. */
+#ifndef NMM_CPU_KERNEL_SET_H
+#define NMM_CPU_KERNEL_SET_H
+
+#include "core/backend.h"
+
+#define STREAM_M 4            /* rows of X that the streaming kernel takes at once */
+#define MAX_PANEL_M 256       /* rows of X that may share a decoded panel */
+#define MAX_PANEL_BYTES 32768 /* a panel lies on the stack, and should stay in L1 */
+
+/* One row of prepared X, over the columns of one block of weights. Padding is zero. */
+typedef struct float_strip {
+    float values[BLOCK_COLS];
+} float_strip;
+
+typedef struct integer_strip {
+    int8_t codes[BLOCK_COLS];
+    /* What to add to the dot product that starts at each chunk, for weights that are multiplied
+     * as unsigned codes. With row scales, the first of the row serves the whole row. */
+    int32_t corrections[BLOCK_CHUNKS];
+} integer_strip;
+
+PORTABLE bool multiplies_integers(const layout *l) {
+    return l->x_codes == DTYPE_I8 || l->x_codes == DTYPE_I4;
+}
+
+PORTABLE int64_t strip_bytes(const layout *l) {
+    return multiplies_integers(l) ? sizeof(integer_strip) : sizeof(float_strip);
+}
+
+/* A product over some of a call's rows. */
+typedef struct product {
+    const layout *layout;
+    const uint8_t *weight;
+    rows_job source; /* X, with its scales if it is codes; `to` is not used */
+    view bias, y;
+    uint8_t *strips; /* [col_blocks][rows] */
+    float *x_scales; /* [rows]; 1 where there is none, or where the strips hold it already */
+    int panel_cols;
+} product;
+
+/* The part of Y that one block of weight rows and some rows of X give. */
+typedef struct tile {
+    int64_t row_block, first_m;
+    int rows;
+} tile;
+
+typedef void (*tile_kernel)(const product *p, tile t);
+
+typedef struct tile_kernels {
+    tile_kernel stream, panels;
+    int panel_col_bytes; /* of one decoded column */
+} tile_kernels;
+
+typedef struct kernel_set {
+    void (*run_row)(const rows_job *job, int64_t row);
+    void (*run_weight_items)(const weight_job *job, int64_t first, int64_t end);
+    /* Fills the strips and the scale of one row of X. */
+    void (*prepare_row)(const product *p, int64_t row);
+    tile_kernels (*find_tile_kernels)(const layout *l);
+} kernel_set;
+
+extern const kernel_set generic_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+
+#endif

@@ -1,0 +1,180 @@
+/* Turns packed cells into steps. A step is a vector that meets one word of X in a multiplication:
+ * a column of floats, or four columns of bytes. */
+#ifndef NMM_CPU_KERNELS_DECODE_H
+#define NMM_CPU_KERNELS_DECODE_H
+
+#include "cpu/kernel_set.h"
+#include "cpu/kernels/lanes.h"
+
+/* What a kernel is specialized for. It is always a constant, so that tests of it cost nothing. */
+typedef struct coding {
+    int values, order;
+    bool bytes; /* 8-bit codes; all narrower ones are read as nibbles */
+} coding;
+
+// clang-format off
+/* Applies a macro to the name and the members of every coding that a format can have. */
+#define EACH_CODING(apply) \
+    apply(int4, VALUES_UNIFORM, ORDER_BYTES, false) \
+    apply(int8, VALUES_UNIFORM, ORDER_BYTES, true) \
+    apply(uniform4, VALUES_UNIFORM, ORDER_HALVES, false) \
+    apply(uniform8, VALUES_UNIFORM, ORDER_HALVES, true) \
+    apply(fp8, VALUES_E4M3, ORDER_BYTES, true) \
+    apply(fp8a16, VALUES_E4M3, ORDER_HALVES, true) \
+    apply(table, VALUES_TABLE, ORDER_PAIRS, false) \
+    apply(pairs, VALUES_PAIRS, ORDER_PAIRS, false)
+// clang-format on
+
+PORTABLE bool is_integer(coding c) { return c.values == VALUES_UNIFORM && c.order == ORDER_BYTES; }
+
+/* A narrow dot product takes 8-bit weights as two planes: their low nibbles, then the high ones. */
+PORTABLE int planes(coding c) { return is_integer(c) && c.bytes && NARROW_DOT ? 2 : 1; }
+PORTABLE int plane_factor(int plane) { return plane ? 16 : 1; }
+PORTABLE int plane_steps(bool integer) { return integer ? CHUNK_COLS / 4 : CHUNK_COLS; }
+PORTABLE int chunk_steps(coding c) { return planes(c) * plane_steps(is_integer(c)); }
+PORTABLE int chunk_cells(coding c) { return c.bytes ? 2 : 1; }
+PORTABLE int word_steps(coding c) { return chunk_steps(c) / chunk_cells(c) / 4; }
+
+/* Which of its chunk's steps is number `i` of those that a word gives. */
+PORTABLE int step_of(coding c, int cell, int word, int i) {
+    if (is_integer(c)) return c.bytes ? 4 * cell + word + i * plane_steps(true) : word + 4 * i;
+    return c.bytes ? 16 * cell + byte_column(c.order, word, i) : nibble_column(c.order, word, i);
+}
+
+/* By how much an integer weight is too large when dot() meets it. */
+PORTABLE int integer_excess(const layout *l) {
+    return l->bits == 8 && SIGNED_DOT ? 0 : 1 << (l->bits - 1);
+}
+
+/* The chunks of a block that share their scales. */
+PORTABLE int group_chunks(const layout *l) {
+    return l->group && l->group < BLOCK_COLS ? l->group / CHUNK_COLS : BLOCK_CHUNKS;
+}
+
+PORTABLE int chunk_group(const layout *l, int chunk) { return chunk >> group_chunks(l) / 2; }
+
+/* The chunks that a dot product covers before it meets its group's scale. */
+PORTABLE int dot_chunks(const layout *l) { return NARROW_DOT ? 1 : group_chunks(l); }
+
+typedef struct decoder {
+    words table[TABLE_VECTORS];
+    const float *pairs;
+    int bits;
+} decoder;
+
+PORTABLE decoder make_decoder(coding c, const product *p) {
+    const layout *l = p->layout;
+    const float *table = (const float *)(p->weight + l->table_at);
+    decoder d = {.pairs = table, .bits = l->bits};
+    if (c.values == VALUES_TABLE) {
+        /* A short table repeats, so that the other bits of a nibble do not matter. */
+        float entries[16];
+        for (int i = 0; i < 16; i++) entries[i] = table[i & (l->table_floats - 1)];
+        load_table(entries, d.table);
+    }
+    return d;
+}
+
+/* Reads one cell of a chunk, for the rows whose first cells are at `cells`. Codes of under 4 bits
+ * come at the bottom of nibbles whose other bits are arbitrary. */
+PORTABLE void load_chunk_cell(coding c, const decoder *d, const uint8_t *cells, int64_t chunk,
+                              int cell, words loaded[4]) {
+    if (c.bytes || is_integer(c) || d->bits == 4 || (d->bits == 3 && chunk < 3)) {
+        load_cells(cells + (chunk * chunk_cells(c) + cell) * CELL_STRIDE, loaded);
+    } else if (d->bits == 2) {
+        load_cells(cells + chunk / 2 * CELL_STRIDE, loaded);
+        EACH(w, 4) loaded[w] >>= (uint32_t)chunk % 2 * 2;
+    } else {
+        words gathered[BLOCK_CHUNKS] = {0};
+        EACH(bit, 3)
+            EACH(i, 4) {
+                words source = load_words(cells + (int64_t)bit * CELL_STRIDE + i * sizeof(words));
+                gathered[i] |= (source & 0x88888888U) >> (3 - bit);
+            }
+        load_cells((const uint8_t *)gathered, loaded);
+    }
+}
+
+/* The zero points of a vector of rows, or the middle code where the format has none. */
+PORTABLE floats load_zeros(const layout *l, const uint8_t *block, int group, int first_row) {
+    if (!l->has_zeros) return splat((float)(1 << (l->bits - 1)));
+    return to_floats(load_u8(block + l->zeros_in_block + (int64_t)group * BLOCK_ROWS + first_row));
+}
+
+/* The group scales of a vector of rows, or ones where scales go by row. */
+PORTABLE floats load_scales(const layout *l, const uint8_t *block, int group, int first_row) {
+    if (!l->group) return splat(1.0F);
+    const uint8_t *scales = block + l->scales_in_block;
+    if (l->scale_rows > 1) return splat(load_float(scales, l->scale_dtype, 0));
+    int64_t slot = group * BLOCK_ROWS + first_row;
+    if (l->scale_dtype == DTYPE_F16) return load_f16(scales + 2 * slot);
+    if (l->scale_dtype == DTYPE_BF16) return (floats)(load_u16(scales + 2 * slot) << 16);
+    return (floats)load_words(scales + 4 * slot);
+}
+
+/* A code at bit b of a mantissa, under the exponent of 2^(23 - b), makes the float 2^(23 - b) +
+ * code. With the upper half of a word all ones, a single mask keeps both. */
+PORTABLE floats uniform_value(coding c, const decoder *d, words word, int i, floats zeros) {
+    int width = c.bytes ? 8 : 4, bit = i * width % 16;
+    uint32_t base = (uint32_t)(127 + 23 - bit) << 23;
+    uint32_t mask = base | (c.bytes ? 255U : (1U << d->bits) - 1) << bit;
+    words half = (i * width < 16 ? word : word >> 16) | 0xFFFF0000U;
+    return (floats)(half & mask) - (zeros + bits_float(base));
+}
+
+/* Read as if normal, a subnormal code gives f where its value is 2f - 2^-6. That is less than f
+ * for just those codes. No fp32 subnormal arises. */
+PORTABLE floats e4m3_value(words word, int i) {
+    words top = word << (24 - 8 * i);
+    floats as_normal = (floats)(((top >> 4) & 0x07F00000U) + (120U << 23));
+    floats as_subnormal = multiply_add(as_normal, splat(2.0F), splat(-0x1p-6F));
+    return (floats)((words)lesser_lanes(as_normal, as_subnormal) | (top & 0x80000000U));
+}
+
+PORTABLE void pair_values(const decoder *d, words word, floats values[8]) {
+    uint32_t mask = ((1U << d->bits) - 1) * 0x01010101U;
+    words indices = (word & mask) << d->bits | (word >> 4 & mask);
+    EACH(i, 4) gather_pairs(d->pairs, indices, i, &values[2 * i]);
+}
+
+/* The word_steps() steps of one word, before any scale. */
+PORTABLE void decode_word(coding c, const decoder *d, words word, floats zeros, words steps[8]) {
+    floats values[8];
+    if (is_integer(c)) {
+        if (!c.bytes || !SIGNED_DOT) word ^= c.bytes ? 0x80808080U : 0x88888888U;
+        steps[0] = word_steps(c) == 1 ? word : word & 0x0F0F0F0FU;
+        steps[1] = word >> 4 & 0x0F0F0F0FU;
+        return;
+    }
+    if (c.values == VALUES_TABLE) look_up(d->table, word, values);
+    else if (c.values == VALUES_PAIRS) pair_values(d, word, values);
+    else if (c.values == VALUES_E4M3)
+        EACH(i, 4) values[i] = e4m3_value(word, i);
+    else
+        EACH(i, word_steps(c)) values[i] = uniform_value(c, d, word, i, zeros);
+    EACH(i, word_steps(c)) steps[i] = (words)values[i];
+}
+
+PORTABLE words multiply_step(bool integer, words sums, words step, words x) {
+    return integer ? dot(sums, step, x)
+                   : (words)multiply_add((floats)step, (floats)x, (floats)sums);
+}
+
+PORTABLE const uint8_t *block_at(const product *p, int64_t row_block, int64_t col_block) {
+    return p->weight + (row_block * p->layout->col_blocks + col_block) * p->layout->block_bytes;
+}
+
+#define LINE_BYTES 64
+
+/* Asks for the share of a later block that falls to one vector of rows. Hardware would not find the
+ * pattern, as a block is read with a stride. A prefetch past the weight's end is harmless. */
+PORTABLE void prefetch_share(const layout *l, const uint8_t *block, int64_t blocks_ahead,
+                             int vector) {
+    int share = (l->block_bytes + BLOCK_VECTORS - 1) / BLOCK_VECTORS;
+    uintptr_t first =
+        (uintptr_t)block + (uintptr_t)(blocks_ahead * l->block_bytes + vector * share);
+    for (int at = 0; at < share; at += LINE_BYTES)
+        __builtin_prefetch((const void *)(first + at)); // NOLINT(performance-no-int-to-ptr)
+}
+
+#endif

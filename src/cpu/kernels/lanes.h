@@ -1,0 +1,67 @@
+/* Vectors of 32-bit lanes. A lane always belongs to one row of the weight.
+ *
+ * The compiler's vector operators do most of the work. An instruction set's file defines the
+ * constants below, includes this header, defines the functions declared here, and includes all.h.
+ *
+ *   LANES          in a vector
+ *   PANEL_VECTORS  across a panel; the micro-kernel keeps six times as many sums in registers
+ *   NARROW_DOT     dot() keeps 16-bit sums, which hold one chunk of 4-bit weights and no more
+ *   SIGNED_DOT     dot() reads weights as signed bytes
+ *   TABLE_VECTORS  that hold a table of 16 floats
+ */
+#ifndef NMM_CPU_KERNELS_LANES_H
+#define NMM_CPU_KERNELS_LANES_H
+
+#include "portable/layout.h"
+
+#define VECTOR_BYTES (4 * LANES)
+#define BLOCK_VECTORS (BLOCK_ROWS / LANES)
+
+/* Keeps the next loop from being unrolled. */
+#define ROLLED _Pragma("GCC unroll 1")
+
+typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t integers __attribute__((vector_size(VECTOR_BYTES)));
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+
+PORTABLE words load_words(const void *from) {
+    words loaded;
+    memcpy(&loaded, from, sizeof loaded);
+    return loaded;
+}
+
+/* Four bytes of memory, in every lane. */
+PORTABLE words broadcast(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return (words){0} + word;
+}
+
+/* Subtracting zero changes no float, so this compiles to a bare broadcast. */
+PORTABLE floats splat(float value) { return value - (floats){0}; }
+PORTABLE floats to_floats(words sums) { return __builtin_convertvector((integers)sums, floats); }
+
+/* Reads the adjacent cells of LANES rows. Lane r of cell[w] is word w of row r. */
+PORTABLE void load_cells(const uint8_t *from, words cell[4]);
+/* LANES elements, each widened to a lane. */
+PORTABLE words load_u8(const uint8_t *from);
+PORTABLE words load_u16(const uint8_t *from);
+PORTABLE floats load_f16(const uint8_t *from);
+
+/* a * b + c, fused where the CPU can. */
+PORTABLE floats multiply_add(floats a, floats b, floats c);
+PORTABLE floats lesser_lanes(floats a, floats b);
+
+/* Adds the four products of each lane's weight bytes and signed x bytes to its sum. */
+PORTABLE words dot(words sums, words weights, words x);
+/* dot()'s sums as int32, times `factor`, which is 1 without NARROW_DOT. */
+PORTABLE words widen_sums(words sums, int factor);
+
+/* Puts a table in the form that look_up() reads. */
+PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]);
+/* values[i] is the entry that nibble i of each lane picks. */
+PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, floats values[8]);
+/* The two floats of the pair that byte `byte` of each lane picks. */
+PORTABLE void gather_pairs(const float *pairs, words indices, int byte, floats values[2]);
+
+#endif

@@ -1,0 +1,85 @@
+/* Lays X out for a product: the activation pass, with strips as its output. */
+#ifndef NMM_CPU_KERNELS_PREPARE_H
+#define NMM_CPU_KERNELS_PREPARE_H
+
+#include "cpu/kernels/decode.h"
+#include "cpu/kernels/rows.h"
+
+PORTABLE uint8_t *strip_at(const product *p, int64_t row, int64_t col_block) {
+    return p->strips + (col_block * p->y.rows + row) * strip_bytes(p->layout);
+}
+
+PORTABLE int64_t strip_size(bool integer) {
+    return integer ? sizeof(integer_strip) : sizeof(float_strip);
+}
+
+/* Copies a part, with zeros after it. A whole part has a constant size, and needs no call. */
+PORTABLE void copy_padded(void *to, size_t to_bytes, const void *from, size_t from_bytes) {
+    if (from_bytes == to_bytes) {
+        memcpy(to, from, to_bytes);
+        return;
+    }
+    memset(to, 0, to_bytes);
+    memcpy(to, from, from_bytes);
+}
+
+static void fill_integer_strip(const product *p, const row_part *part) {
+    const layout *l = p->layout;
+    integer_strip *strip = (integer_strip *)strip_at(p, part->row, part->first / BLOCK_COLS);
+    copy_padded(strip->codes, sizeof strip->codes, part->codes, (size_t)part->count);
+
+    int32_t corrections[BLOCK_CHUNKS] = {0};
+    int run = l->group ? dot_chunks(l) : BLOCK_CHUNKS;
+    for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
+        int16_t sum = 0;
+        for (int i = 0; i < CHUNK_COLS; i++)
+            sum = (int16_t)(sum + strip->codes[chunk * CHUNK_COLS + i]);
+        corrections[chunk & -run] -= sum * integer_excess(l);
+    }
+    memcpy(strip->corrections, corrections, sizeof corrections);
+    if (!l->group && part->first)
+        ((integer_strip *)strip_at(p, part->row, 0))->corrections[0] += corrections[0];
+}
+
+static void fill_strip(const void *target, const row_part *part) {
+    const product *p = target;
+    const layout *l = p->layout;
+    bool scales_by_part = l->scale_rows > 1;
+    p->x_scales[part->row] = l->x_codes && !scales_by_part ? part->scale : 1.0F;
+    if (multiplies_integers(l)) {
+        fill_integer_strip(p, part);
+        return;
+    }
+    float *values = (float *)strip_at(p, part->row, part->first / BLOCK_COLS);
+    if (!l->x_codes) {
+        copy_padded(values, sizeof(float_strip), part->values, part->count * sizeof(float));
+        return;
+    }
+    uint8_t codes[BLOCK_COLS];
+    copy_padded(codes, sizeof codes, part->codes, (size_t)part->count);
+    float scale = scales_by_part ? part->scale : 1.0F;
+    for (int i = 0; i < BLOCK_COLS; i++) values[i] = e4m3_to_float(codes[i]) * scale;
+}
+
+/* As pass_row(), for an X that is codes already. */
+static void pass_codes(const rows_job *job, int64_t row, part_sink sink, const void *target) {
+    const view from = job->from;
+    for (int64_t first = 0; first < from.cols; first += X_SCALE_COLS) {
+        uint8_t codes[X_SCALE_COLS];
+        row_part part = {.row = row, .first = first, .codes = codes};
+        part.count = (int)smaller(X_SCALE_COLS, from.cols - first);
+        part.scale = view_float(&job->scales, row, job->scales.cols > 1 ? first / X_SCALE_COLS : 0);
+        if (from.dtype != DTYPE_I4 && from.col_stride == 1)
+            part.codes = view_address(&from, row, first);
+        else
+            for (int i = 0; i < part.count; i++) codes[i] = view_byte(&from, row, first + i);
+        sink(target, &part);
+    }
+}
+
+static void prepare_row(const product *p, int64_t row) {
+    if (!dtype_is_float(p->source.from.dtype)) pass_codes(&p->source, row, fill_strip, p);
+    else pass_row(&p->source, row, p->layout->scale_rows > 1, fill_strip, p);
+}
+
+#endif

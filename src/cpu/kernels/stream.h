@@ -1,0 +1,110 @@
+/* The kernel for small M: weights go from memory through registers into the sums, just once. */
+#ifndef NMM_CPU_KERNELS_STREAM_H
+#define NMM_CPU_KERNELS_STREAM_H
+
+#include "cpu/kernels/finish.h"
+
+#define STREAM_BLOCKS_AHEAD 1
+#define MAX_CHAINS 4
+
+/* The sums that a row keeps apart: planes must be, and others hide a multiplier's latency. */
+PORTABLE int chains(coding c, int rows) {
+    if (is_integer(c) && NARROW_DOT) return planes(c);
+    return rows == 1 ? MAX_CHAINS : 2;
+}
+
+/* Adds one chunk's products for a vector of weight rows. `x` is the first row's strip. */
+PORTABLE void stream_chunk(coding c, int rows, const decoder *d, const uint8_t *cells, int chunk,
+                           floats zeros, const uint8_t *x, words partial[][MAX_CHAINS]) {
+    int steps_in_plane = plane_steps(is_integer(c));
+    x += (int64_t)chunk * steps_in_plane * 4;
+    EACH(cell, chunk_cells(c)) {
+        words loaded[4], steps[8];
+        load_chunk_cell(c, d, cells, chunk, cell, loaded);
+        EACH(word, 4) {
+            decode_word(c, d, loaded[word], zeros, steps);
+            EACH(i, word_steps(c))
+                EACH(row, rows) {
+                    int64_t x_word = step_of(c, cell, word, i) % steps_in_plane;
+                    words *sum = &partial[row][(word * word_steps(c) + i) % chains(c, rows)];
+                    words x_lanes = broadcast(x + row * strip_size(is_integer(c)) + 4 * x_word);
+                    *sum = multiply_step(is_integer(c), *sum, steps[i], x_lanes);
+                }
+        }
+    }
+}
+
+PORTABLE void stream_floats(coding c, int rows, const layout *l, const decoder *d,
+                            const uint8_t *block, int first_row, const uint8_t *x, words *totals) {
+    const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
+    for (int group = 0, chunk = 0; chunk < BLOCK_CHUNKS; group++) {
+        floats zeros = {0};
+        if (c.values == VALUES_UNIFORM) zeros = load_zeros(l, block, group, first_row);
+        words partial[STREAM_M][MAX_CHAINS];
+        EACH(row, rows)
+            EACH(i, MAX_CHAINS) partial[row][i] = (words){0};
+        ROLLED for (int i = 0; i < group_chunks(l); i++)
+            stream_chunk(c, rows, d, cells, chunk++, zeros, x, partial);
+        floats scales = load_scales(l, block, group, first_row);
+        EACH(row, rows) {
+            floats sum = (floats)partial[row][0] + (floats)partial[row][1];
+            if (rows == 1) sum += (floats)partial[row][2] + (floats)partial[row][3];
+            totals[row] = (words)multiply_add(sum, scales, (floats)totals[row]);
+        }
+    }
+}
+
+PORTABLE void stream_integers(coding c, int rows, bool grouped, const layout *l, const decoder *d,
+                              const uint8_t *block, int first_row, const uint8_t *x,
+                              words *totals) {
+    const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
+    int run = dot_chunks(l);
+    for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk += run) {
+        words partial[STREAM_M][MAX_CHAINS];
+        EACH(row, rows)
+            EACH(i, MAX_CHAINS) partial[row][i] = (words){0};
+        ROLLED for (int i = 0; i < run; i++)
+            stream_chunk(c, rows, d, cells, chunk + i, (floats){0}, x, partial);
+        floats scales = {0};
+        if (grouped) scales = load_scales(l, block, chunk_group(l, chunk), first_row);
+        EACH(row, rows) {
+            words sum = grouped ? broadcast(&((const integer_strip *)x)[row].corrections[chunk])
+                                : totals[row];
+            EACH(i, chains(c, rows))
+                sum += widen_sums(partial[row][i], plane_factor(i % planes(c)));
+            totals[row] =
+                grouped ? (words)multiply_add(to_floats(sum), scales, (floats)totals[row]) : sum;
+        }
+    }
+}
+
+PORTABLE void stream_rows(coding c, int rows, const product *p, tile t, words *sums) {
+    const layout l = *p->layout;
+    const decoder d = make_decoder(c, p);
+    for (int64_t col_block = 0; col_block < l.col_blocks; col_block++) {
+        const uint8_t *block = block_at(p, t.row_block, col_block);
+        const uint8_t *x = strip_at(p, t.first_m, col_block);
+        ROLLED for (int v = 0; v < BLOCK_VECTORS; v++) {
+            prefetch_share(&l, block, STREAM_BLOCKS_AHEAD, v);
+            /* Hides that X repeats, or the compiler would copy its broadcasts to the stack. */
+            __asm__("" : "+r"(x));
+            words totals[STREAM_M];
+            EACH(row, rows) totals[row] = sums[sum_index(rows, row, v)];
+            if (!is_integer(c)) stream_floats(c, rows, &l, &d, block, v * LANES, x, totals);
+            else if (!c.bytes && l.group)
+                stream_integers(c, rows, true, &l, &d, block, v * LANES, x, totals);
+            else stream_integers(c, rows, false, &l, &d, block, v * LANES, x, totals);
+            EACH(row, rows) sums[sum_index(rows, row, v)] = totals[row];
+        }
+    }
+}
+
+PORTABLE void stream(coding c, const product *p, tile t) {
+    words sums[STREAM_M * BLOCK_VECTORS] = {0};
+    EACH(i, STREAM_M) {
+        if (t.rows == i + 1) stream_rows(c, i + 1, p, t, sums);
+    }
+    finish_tile(p, t, sums);
+}
+
+#endif
