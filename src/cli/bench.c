@@ -108,7 +108,7 @@ static nmm_status bench_layer(bench *b, int first) {
         printf("no dense baseline for this layer: %s\n", nmm_last_error());
     bench_item *items = b->items;
     for (int scheme = 0; scheme < s->scheme_count; scheme++, items += s->shapes.count) {
-        void *mark = scratch_mark();
+        void *mark = temporary_mark();
         nmm_format format = items[first].problem.format;
         format.n = smaller(format.n, WEIGHT_PERIOD);
         generator g = {(uint64_t)scheme};
@@ -116,7 +116,7 @@ static nmm_status bench_layer(bench *b, int first) {
         TRY(stage_packed_weight(&b->stage, &period, layer.n));
         for (int i = first; i < s->shapes.count; i++)
             if (same_layer(items[i].size, layer)) TRY(bench_one(b, &period, &items[i]));
-        scratch_release(mark);
+        temporary_release(mark);
     }
     return NMM_OK;
 }
@@ -127,9 +127,9 @@ static nmm_status bench_layers(bench *b) {
     for (int i = 0; i < shapes->count; i++) {
         int first = 0;
         while (!same_layer(shapes->items[first], shapes->items[i])) first++;
-        void *mark = scratch_mark();
+        void *mark = temporary_mark();
         if (first == i) TRY(bench_layer(b, i));
-        scratch_release(mark);
+        temporary_release(mark);
     }
     print_means(b->settings, b->items);
     return b->failures ? WRONG("%d measurements failed", b->failures) : NMM_OK;
@@ -141,7 +141,7 @@ static nmm_status run_on(settings *s, nmm_context *device, table *out) {
     bench b = {.settings = s,
                .out = out,
                .stage.device = device,
-               .items = scratch((size_t)count, sizeof(bench_item))};
+               .items = temporary((size_t)count, sizeof(bench_item))};
     TRY(nmm_context_describe(device, &b.stage.info));
     for (int i = 0; i < count; i++) {
         bench_item *item = &b.items[i];

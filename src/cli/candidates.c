@@ -23,7 +23,7 @@ nmm_status list_candidates(const settings *s, nmm_context *device, const nmm_pro
     bucket.max_m = m_bucket(wanted->max_m);
     config_list list;
     TRY(list_every_config(device, &bucket, options.flags, &list));
-    *found = (candidates){scratch((size_t)list.count, NMM_NAME_BYTES), 0, -1, chosen.reason};
+    *found = (candidates){temporary((size_t)list.count, NMM_NAME_BYTES), 0, -1, chosen.reason};
     for (const config *c = list.items; c < list.items + list.count; c++) {
         bool is_chosen = !strcmp(c->name, chosen.config.name);
         if (pattern ? fnmatch(s->config, c->name, 0) != 0 : !is_chosen && !(suited && c->suits_m))

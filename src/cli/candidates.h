@@ -5,7 +5,7 @@
 #include "cli/command.h"
 
 typedef struct candidates {
-    char (*names)[NMM_NAME_BYTES]; /* in scratch memory */
+    char (*names)[NMM_NAME_BYTES]; /* in temporary memory */
     int count;
     int chosen;         /* the one that the library would run; -1 if it is not among them */
     const char *reason; /* for that one */

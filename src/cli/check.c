@@ -7,7 +7,7 @@ static const column columns[] = {{"", "scheme", 0},  {"", "config", 0},      {""
 
 static const char *scheme_of(const trial *t) { return t->scheme; }
 static const char *config_of(const trial *t) {
-    return t->config.name[0] ? t->config.name : "weights";
+    return t->config.name[0] ? t->config.name : WEIGHT_TRIALS;
 }
 
 static void save_trials(const suite *run, table *out) {
@@ -99,7 +99,7 @@ const command check_command = {
         "failure.\n\n"
         "By default every config runs at least once, and every scheme with a spread of configs\n"
         "and dtypes. --scheme runs every config of those schemes. --config takes a name, or a\n"
-        "pattern such as 'wgmma-m128-*', and runs those configs alone. --shape and --shapes\n"
-        "replace the derived shapes.\n",
+        "pattern such as 'wgmma-m128-*', and runs those configs alone; --config weights runs the\n"
+        "operations on weights alone. --shape and --shapes replace the derived shapes.\n",
     .flags = SHARED_FLAGS | FLAG_ALL | FLAG_SHARD | FLAG_TIMEOUT,
     .run = run_check};

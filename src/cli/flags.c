@@ -44,7 +44,7 @@ static nmm_status add_schemes(settings *s, char *names) {
         if (!*name) continue;
         nmm_format format;
         TRY(parse_rounding_k(name, 1, 1, &format));
-        char *canonical = scratch(NMM_NAME_BYTES, 1);
+        char *canonical = temporary(NMM_NAME_BYTES, 1);
         format_name(&format, canonical);
         named++;
         int at = 0;

@@ -1,7 +1,3 @@
-#include <dirent.h>
-#include <sys/stat.h>
-
-#include "cli/baseline.h"
 #include "cli/command.h"
 #include "cuda/libraries.h"
 
@@ -27,12 +23,18 @@ static void print_gpus(void) {
     }
 }
 
-static void print_cache(const char *folder) {
-    if (!folder) {
-        printf("%-10snone; set NIBBLEMM_CACHE_DIR to keep compiled kernels\n", "cache");
-        return;
+static void print_instruction_sets(void) {
+    static const char *const known[] = {"avx512", "avx2", "neon", "generic"};
+    printf("%-10sinstruction sets:", "");
+    for (int i = 0; i < COUNT_OF(known); i++) {
+        nmm_context *cpu;
+        if (nmm_context_create(&(nmm_context_options){.device = "cpu", .arch = known[i]}, &cpu) !=
+            NMM_OK)
+            continue;
+        printf(" %s", known[i]);
+        nmm_context_destroy(cpu);
     }
-    printf("%-10s%s\n", "cache", folder);
+    printf("\n");
 }
 
 static nmm_status run_info(settings *s) {
@@ -41,11 +43,13 @@ static nmm_status run_info(settings *s) {
     nmm_context *cpu;
     TRY(nmm_context_create(&(nmm_context_options){.device = "cpu"}, &cpu));
     print_device(cpu);
+    print_instruction_sets();
     print_gpus();
     char nvrtc[512];
-    printf("%-10s%s\n", "NVRTC",
-           nvrtc_describe(nvrtc, sizeof nvrtc) == NMM_OK ? nvrtc : nmm_last_error());
-    print_cache(cpu->cache_dir);
+    if (nvrtc_describe(nvrtc, sizeof nvrtc) == NMM_OK) printf("%-10s%s\n", "NVRTC", nvrtc);
+    else printf("%-10snot usable: %s\n", "NVRTC", nmm_last_error());
+    printf("%-10s%s\n", "cache",
+           cpu->cache_dir ? cpu->cache_dir : "none; NIBBLEMM_CACHE_DIR names a folder for it");
     nmm_context_destroy(cpu);
     return NMM_OK;
 }

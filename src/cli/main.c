@@ -43,7 +43,7 @@ int main(int argc, char **argv) {
     /* A log keeps every line, even if a kernel then ends the process. */
     setvbuf(stdout, NULL, _IOLBF, 0);
     nmm_status status = run(argv[1], argc - 2, argv + 2);
-    scratch_release(NULL);
+    temporary_release(NULL);
     if (status == NMM_OK && (fflush(stdout) || ferror(stdout)))
         status = FAIL(NMM_IO_FAILED, "cannot write to standard output");
     if (status == NMM_OK) return 0;

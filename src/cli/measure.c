@@ -66,7 +66,7 @@ static nmm_status run_product(void *argument, int index, void *stream) {
 }
 
 static nmm_status check_outputs(stage *s, const expectation *e, const nmm_array *y) {
-    void *mark = scratch_mark();
+    void *mark = temporary_mark();
     nmm_array row = new_array(y->dtype, 1, y->cols);
     nmm_status status = NMM_OK;
     for (int64_t i = 0; i < e->row_count && status == NMM_OK; i++) {
@@ -74,7 +74,7 @@ static nmm_status check_outputs(stage *s, const expectation *e, const nmm_array 
                           elements_bytes(y->dtype, y->cols), NULL);
         observe_row(e, i, &row, 0);
     }
-    scratch_release(mark);
+    temporary_release(mark);
     return status == NMM_OK ? judge(e) : status;
 }
 

@@ -22,14 +22,14 @@ static bool times_pass(const settings *s, const bench_item *item) {
 }
 
 static void pack_a_small_weight(nmm_context *device, nmm_format format) {
-    void *mark = scratch_mark();
+    void *mark = temporary_mark();
     format.n = 1;
     generator g = {0};
     ref_weight w = random_weight(&g, &format, ANY_VALUES);
     stage s = {.device = device, .info.cache_bytes = 1};
     stage_packed_weight(&s, &w, 1);
     stage_close(&s);
-    scratch_release(mark);
+    temporary_release(mark);
 }
 
 static void compile(void *argument, int64_t item, int worker) {
@@ -57,7 +57,7 @@ nmm_status precompile(const settings *s, nmm_context *device, const bench_item *
     if (!is_gpu(device)) return NMM_OK;
     double started = seconds_now();
     compile_list list = {
-        device, scratch((size_t)s->scheme_count * (2 * MAX_CONFIGS + 1), sizeof(compile_job)), 0};
+        device, temporary((size_t)s->scheme_count * (2 * MAX_CONFIGS + 1), sizeof(compile_job)), 0};
     for (int i = 0; i < count; i += s->shapes.count)
         list.jobs[list.count++] = (compile_job){.problem = items[i].problem};
     /* A plan with the pass shares its product with one without, so it comes after all of those. */

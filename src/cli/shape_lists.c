@@ -87,7 +87,7 @@ static size_t narrow_utf16(char *text, size_t bytes) {
 }
 
 static nmm_status read_shapes(const char *name, FILE *file, shape_list *list) {
-    char *text = scratch(MAX_FILE_BYTES + 1, 1);
+    char *text = temporary(MAX_FILE_BYTES + 1, 1);
     size_t bytes = fread(text, 1, MAX_FILE_BYTES, file);
     if (ferror(file)) return FAIL(NMM_IO_FAILED, "cannot read %s: %s", name, strerror(errno));
     if (bytes == MAX_FILE_BYTES) return REFUSE("%s is too large for a list of shapes", name);

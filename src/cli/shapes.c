@@ -35,7 +35,7 @@ void add_shape(shape_list *list, shape s) {
         if (!memcmp(&list->items[i], &s, sizeof s)) return;
     if (list->count == list->capacity) {
         list->capacity = 2 * list->capacity + 64;
-        shape *grown = scratch((size_t)list->capacity, sizeof s);
+        shape *grown = temporary((size_t)list->capacity, sizeof s);
         if (list->count) memcpy(grown, list->items, (size_t)list->count * sizeof s);
         list->items = grown;
     }
@@ -162,7 +162,8 @@ static nmm_status read_row(const reader *r, const char *line, const fields *word
             return REFUSE("the row has %d columns, and the header %d", row->count, r->width);
         if (r->width <= 3 && row->count != 3)
             return REFUSE(
-                "\"%.60s\" has %d values; a shape is three: M, N and K%s", line, row->count,
+                "\"%.60s\" has %d value%s; a shape is three: M, N and K%s", line, row->count,
+                row->count == 1 ? "" : "s",
                 row->count > 3 ? ". Name more columns in a header, or start a comment with #" : "");
     }
     TRY(read_size(row->items[columns[0]], 0, &s->m));
@@ -208,7 +209,7 @@ static void replace_all(char *text, const char *from, const char *to) {
 
 nmm_status parse_shapes(const char *source, const char *text, shape_list *list) {
     size_t bytes = strlen(text) + 1;
-    char *rest = memcpy(scratch(bytes, 1), text, bytes);
+    char *rest = memcpy(temporary(bytes, 1), text, bytes);
     replace_all(rest, "\xEF\xBB\xBF", "   "); /* a byte-order mark */
     replace_all(rest, "\xC2\xA0", "  ");      /* a no-break space */
     replace_all(rest, "\xC3\x97", "x ");      /* a multiplication sign */

@@ -4,7 +4,7 @@
 
 #include "verify/tester.h"
 
-/* In the order first seen, with no duplicates. It grows in scratch memory. */
+/* In the order first seen, with no duplicates. It grows in temporary memory. */
 typedef struct shape_list {
     shape *items;
     int count, capacity;

@@ -153,21 +153,22 @@ nmm_status plan_cover(nmm_context *device, const cover_options *options, trial_l
     const char *const *schemes = options->schemes ? options->schemes : default_schemes;
     int count = options->schemes ? options->scheme_count : COUNT_OF(default_schemes);
     size_t most = (size_t)count * (MAX_CONFIGS * MAX_X_DTYPES + 1);
-    *trials = (trial_list){.items = scratch(most, sizeof(trial))};
-    cover *c = scratch(1, sizeof *c);
+    *trials = (trial_list){.items = temporary(most, sizeof(trial))};
+    cover *c = temporary(1, sizeof *c);
     c->device = device;
     c->options = options;
     c->trials = trials;
-    config_list *list = scratch(1, sizeof *list);
+    config_list *list = temporary(1, sizeof *list);
     bool sampled = is_gpu(device) && !options->all && !options->schemes;
     for (int i = 0; i < count; i++)
         TRY(cover_scheme(c, schemes[i], sampled && !options->config ? SOME_CONFIGS : EACH_CONFIG,
                          list));
     for (int i = 0; i < count && sampled; i++)
         TRY(cover_scheme(c, schemes[i], UNUSED_CONFIGS, list));
-    if (options->config && !trials->count)
+    bool weights = !options->config || !strcmp(options->config, WEIGHT_TRIALS);
+    if (!weights && !trials->count)
         return REFUSE("no config of these schemes matches \"%s\" on this device", options->config);
-    for (int i = 0; i < count && !options->config; i++)
+    for (int i = 0; i < count && weights; i++)
         trials->items[trials->count++] = (trial){
             .scheme = schemes[i], .scale_dtype = float_dtype(i), .seed = hash_text(schemes[i])};
 

@@ -66,7 +66,7 @@ float nearest_in(nmm_dtype dtype, float value) {
 
 nmm_array new_array(nmm_dtype dtype, int64_t rows, int64_t cols) {
     int64_t stride = dtype == NMM_I4 ? cols + cols % 2 : cols;
-    return (nmm_array){.data = scratch((size_t)rows, elements_bytes(dtype, stride)),
+    return (nmm_array){.data = temporary((size_t)rows, elements_bytes(dtype, stride)),
                        .dtype = dtype,
                        .rows = rows,
                        .cols = cols,

@@ -17,7 +17,8 @@ float decode_narrow(uint32_t code, nmm_dtype dtype);
 /* The nearest value of a floating-point dtype, or of e4m3. */
 float nearest_in(nmm_dtype dtype, float value);
 
-/* Contiguous and zeroed, in scratch memory. Its strides are filled in, as the others here need. */
+/* Contiguous and zeroed, in temporary memory. Its strides are filled in, as the others here need.
+ */
 nmm_array new_array(nmm_dtype dtype, int64_t rows, int64_t cols);
 uint8_t *element_address(const nmm_array *a, int64_t row, int64_t col);
 float get_element(const nmm_array *a, int64_t row, int64_t col);

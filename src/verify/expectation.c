@@ -7,7 +7,7 @@
 
 static int64_t *sample_indices(int64_t size, int64_t count) {
     generator g = {(uint64_t)size};
-    int64_t *indices = scratch((size_t)count, sizeof *indices);
+    int64_t *indices = temporary((size_t)count, sizeof *indices);
     for (int64_t i = 1; i < count; i++) {
         int64_t start = i * size / count;
         indices[i] = start + random_below(&g, (i + 1) * size / count - start);
@@ -37,7 +37,7 @@ typedef struct factor {
 static factor x_factor(const ref_product *p, int64_t row, float *values) {
     const ref_weight *w = p->weight;
     int64_t k = w->format.k, span = w->x_scale_span;
-    float *scales = scratch((size_t)(k / span + 1), sizeof *scales);
+    float *scales = temporary((size_t)(k / span + 1), sizeof *scales);
     if (is_floating(p->x.dtype)) {
         ref_change_basis(w, &p->x, row, values);
         if (w->x_codes) ref_quantize_activations(w, values, scales);
@@ -45,7 +45,7 @@ static factor x_factor(const ref_product *p, int64_t row, float *values) {
         for (int64_t col = 0; col < k; col++) values[col] = get_element(&p->x, row, col);
         for (int64_t i = 0; i * span < k; i++) scales[i] = get_element(&p->x_scales, row, i);
     }
-    factor f = {scratch((size_t)k, sizeof(double)), scales[0]};
+    factor f = {temporary((size_t)k, sizeof(double)), scales[0]};
     for (int64_t col = 0; col < k; col++) {
         if (!w->x_codes) f.values[col] = nearest_in(multiplied_type(p), values[col]);
         else f.values[col] = values[col] * (ref_is_integer(w) ? 1.0 : scales[col / span]);
@@ -95,14 +95,14 @@ expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most
     size_t outputs = (size_t)(e.row_count * e.col_count);
     e.rows = sample_indices(p->m, e.row_count);
     e.cols = sample_indices(p->n, e.col_count);
-    e.value = scratch(outputs, sizeof *e.value);
-    e.tolerance = scratch(outputs, sizeof *e.tolerance);
-    e.observed = scratch(outputs, sizeof *e.observed);
+    e.value = temporary(outputs, sizeof *e.value);
+    e.tolerance = temporary(outputs, sizeof *e.tolerance);
+    e.observed = temporary(outputs, sizeof *e.observed);
 
-    void *mark = scratch_mark();
-    float *values = scratch((size_t)k, sizeof *values);
-    factor *xs = scratch((size_t)e.row_count, sizeof *xs);
-    factor ws = {scratch((size_t)k, sizeof(double)), 0};
+    void *mark = temporary_mark();
+    float *values = temporary((size_t)k, sizeof *values);
+    factor *xs = temporary((size_t)e.row_count, sizeof *xs);
+    factor ws = {temporary((size_t)k, sizeof(double)), 0};
     for (int64_t i = 0; i < e.row_count; i++) xs[i] = x_factor(p, e.rows[i] % p->x.rows, values);
     double u = product_roundoff(p), sum_squares = 0, rounding_squares = 0;
     for (int64_t j = 0; j < e.col_count; j++) {
@@ -125,7 +125,7 @@ expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most
             }
         }
     }
-    scratch_release(mark);
+    temporary_release(mark);
 
     /* Rounding errors mostly cancel, but only over many terms and outputs. The fp8 tensor core
      * truncates each term against the largest, which costs twice what rounding does. */

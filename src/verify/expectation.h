@@ -28,7 +28,7 @@ typedef struct expectation {
     bool same_bits;
 } expectation;
 
-/* In scratch memory. */
+/* In temporary memory. */
 expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most_cols);
 /* Takes what the device wrote in e->rows[index] from row `row` of a host array. */
 void observe_row(const expectation *e, int64_t index, const nmm_array *y, int64_t row);

@@ -1,4 +1,4 @@
-/* Random operands on the host, in scratch memory. */
+/* Random operands on the host, in temporary memory. */
 #ifndef NMM_VERIFY_INPUTS_H
 #define NMM_VERIFY_INPUTS_H
 

@@ -102,7 +102,7 @@ static nmm_status expect_same_bits(const nmm_array *again, const nmm_array *firs
     return NMM_OK;
 }
 
-static nmm_status expect_reference(const ref_product *p, const nmm_array *y) {
+nmm_status expect_reference(const ref_product *p, const nmm_array *y) {
     double outputs = REFERENCE_WORK / (double)p->x.cols;
     int64_t rows = larger((int64_t)sqrt(outputs), (int64_t)(outputs / (double)p->n));
     rows = larger(smaller(rows, p->m), 1);
@@ -134,6 +134,20 @@ static nmm_status run_and_compare(rig *r, const nmm_plan *plan, nmm_call *call,
     return workspace.data ? rig_check_margins(r, "the workspace", &workspace) : NMM_OK;
 }
 
+nmm_status place_product(rig *r, const ref_product *p, const product_case *c, nmm_weight *weight,
+                         nmm_call *call) {
+    nmm_array packed;
+    TRY(pack_on_host(r, p->weight, &packed));
+    packed = rig_input(r, &packed, CONTIGUOUS);
+    *weight = weight_at(&p->weight->format, &packed);
+    *call = (nmm_call){.weight = weight};
+    call->x = rig_input(r, &p->x, c->x_place);
+    call->x_scales = rig_input(r, &p->x_scales, c->vector_place);
+    call->bias = rig_input(r, &p->bias, c->vector_place);
+    call->y = rig_output(r, p->y_dtype, p->m, p->n, c->y_place);
+    return r->status;
+}
+
 static bool rows_are_aligned(const nmm_array *x) {
     return x->col_stride == 1 && (uintptr_t)x->data % NMM_ALIGNMENT == 0 &&
            elements_bytes(x->dtype, x->row_stride) % NMM_ALIGNMENT == 0;
@@ -152,16 +166,9 @@ nmm_status test_product(rig *r, const trial *t, const product_case *c, char labe
     ref_weight w = random_weight(&g, &wanted.format, c->style);
     ref_product p = make_product(t, c, &w, &g);
     p.on_gpu = is_gpu(r->device);
-    nmm_array packed;
-    TRY(pack_on_host(r, &w, &packed));
-    packed = rig_input(r, &packed, CONTIGUOUS);
-    nmm_weight weight = weight_at(&w.format, &packed);
-    nmm_call call = {.weight = &weight};
-    call.x = rig_input(r, &p.x, c->x_place);
-    call.x_scales = rig_input(r, &p.x_scales, c->vector_place);
-    call.bias = rig_input(r, &p.bias, c->vector_place);
-    call.y = rig_output(r, t->y_dtype, p.m, p.n, c->y_place);
-    TRY(r->status);
+    nmm_weight weight;
+    nmm_call call;
+    TRY(place_product(r, &p, c, &weight, &call));
 
     nmm_plan_options options = {.config = t->config.name, .flags = t->flags};
     if (rows_are_aligned(&call.x) && random_below(&g, 2)) options.flags |= NMM_ALIGNED_X;

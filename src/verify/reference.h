@@ -17,7 +17,7 @@ typedef struct ref_weight {
     int64_t x_scale_span;           /* the columns of X under one scale */
 } ref_weight;
 
-/* A weight of zeros, with every member that the format has, in scratch memory. */
+/* A weight of zeros, with every member that the format has, in temporary memory. */
 ref_weight ref_new_weight(const nmm_format *format);
 /* Whether sums are formed in int32 and scaled once. */
 bool ref_is_integer(const ref_weight *w);

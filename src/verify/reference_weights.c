@@ -159,7 +159,7 @@ static void choose_codes(const ref_weight *w, const float *values, int64_t row) 
 
 void ref_quantize(const ref_weight *w, const nmm_array *dense) {
     int64_t n = w->format.n, k = w->format.k;
-    float *values = scratch((size_t)(n * k), sizeof *values);
+    float *values = temporary((size_t)(n * k), sizeof *values);
     for (int64_t row = 0; row < n; row++) ref_change_basis(w, dense, row, values + row * k);
     for (int64_t band = 0; band < w->plain.scales.rows; band++)
         for (int64_t group = 0; group < w->plain.scales.cols; group++)
@@ -170,7 +170,7 @@ void ref_quantize(const ref_weight *w, const nmm_array *dense) {
 void ref_dequantize(const ref_weight *w, const nmm_array *dense) {
     int64_t k = w->format.k;
     const int32_t *perm = w->plain.perm.data;
-    float *values = scratch((size_t)k, sizeof *values);
+    float *values = temporary((size_t)k, sizeof *values);
     for (int64_t row = 0; row < w->format.n; row++) {
         ref_code_values(w, row, values);
         for (int64_t col = 0; col < k; col++) values[col] *= ref_scale(w, row, col);

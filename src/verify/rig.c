@@ -26,7 +26,7 @@ static size_t rounded(size_t bytes, size_t unit) { return (bytes + unit - 1) / u
 static size_t region_bytes(const region *g) { return g->before + g->operand + g->after; }
 
 void rig_begin(rig *r) {
-    r->mark = scratch_mark();
+    r->mark = temporary_mark();
     r->status = NMM_OK;
 }
 
@@ -37,7 +37,7 @@ void rig_end(rig *r) {
     }
     r->regions = NULL;
     r->arena_used = 0;
-    scratch_release(r->mark);
+    temporary_release(r->mark);
 }
 
 void rig_close(rig *r) {
@@ -93,7 +93,7 @@ static nmm_status place(rig *r, nmm_array *a, placement where) {
     if (a->dtype == NMM_I4 && where >= STRIDED) where = MISALIGNED;
     choose_strides(a, where);
     int64_t last = (a->rows - 1) * a->row_stride + (a->cols - 1) * a->col_stride;
-    region *g = scratch(1, sizeof *g);
+    region *g = temporary(1, sizeof *g);
     *g = (region){.older = r->regions, .operand = elements_bytes(a->dtype, last + 1)};
     r->regions = g;
     size_t offset = where == MISALIGNED ? elements_bytes(a->dtype, 1) : 0;
@@ -124,7 +124,7 @@ nmm_array rig_input(rig *r, const nmm_array *host, placement where) {
     nmm_array placed = rig_output(r, host->dtype, host->rows, host->cols, where), image = placed;
     if (r->status != NMM_OK) return placed;
     size_t bytes = region_of(r, &placed)->operand;
-    image.data = memset(scratch(bytes, 1), POISON, bytes);
+    image.data = memset(temporary(bytes, 1), POISON, bytes);
     int64_t run = placed.col_stride == 1 ? host->cols : 1;
     for (int64_t row = 0; row < host->rows; row++)
         for (int64_t col = 0; col < host->cols; col += run)
@@ -157,7 +157,7 @@ static nmm_status expect_margins(const char *name, const nmm_array *placed, cons
 
 nmm_status rig_check_margins(rig *r, const char *name, const nmm_array *placed) {
     const region *g = region_of(r, placed);
-    uint8_t *before = scratch(g->before, 1), *after = scratch(g->after, 1);
+    uint8_t *before = temporary(g->before, 1), *after = temporary(g->after, 1);
     TRY(nmm_copy(r->device, before, g->start, g->before, NULL));
     TRY(nmm_copy(r->device, after, g->start + g->before + g->operand, g->after, NULL));
     return expect_margins(name, placed, g, before, after);
@@ -165,7 +165,7 @@ nmm_status rig_check_margins(rig *r, const char *name, const nmm_array *placed) 
 
 nmm_status rig_read(rig *r, const char *name, const nmm_array *placed, nmm_array *host) {
     const region *g = region_of(r, placed);
-    uint8_t *image = scratch(region_bytes(g), 1), *operand = image + g->before;
+    uint8_t *image = temporary(region_bytes(g), 1), *operand = image + g->before;
     *host = *placed;
     host->data = operand;
     TRY(nmm_copy(r->device, image, g->start, region_bytes(g), NULL));

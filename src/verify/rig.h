@@ -34,7 +34,7 @@ typedef struct rig {
 
 bool is_gpu(const nmm_context *context);
 
-/* Operands and scratch memory live from rig_begin() to rig_end(). */
+/* Operands and temporary memory live from rig_begin() to rig_end(). */
 void rig_begin(rig *r);
 void rig_end(rig *r);
 void rig_close(rig *r);
@@ -50,7 +50,7 @@ nmm_status rig_read(rig *r, const char *name, const nmm_array *placed, nmm_array
 /* The same check of the margins alone. */
 nmm_status rig_check_margins(rig *r, const char *name, const nmm_array *placed);
 
-/* Packs on the CPU, into a row of bytes in scratch memory. */
+/* Packs on the CPU, into a row of bytes in temporary memory. */
 nmm_status pack_on_host(const rig *r, const ref_weight *w, nmm_array *packed);
 nmm_weight weight_at(const nmm_format *format, const nmm_array *packed);
 

@@ -62,17 +62,16 @@ nmm_status run_suite(suite *s) {
     nmm_context *host;
     TRY(create_host_context(&host));
     int workers = host_cores(), products = 0;
-    s->results = scratch((size_t)s->trials.count, sizeof *s->results);
+    s->results = temporary((size_t)s->trials.count, sizeof *s->results);
     suite_run run = {
-        .suite = s, .rigs = scratch((size_t)workers, sizeof(rig)), .started = seconds_now()};
+        .suite = s, .rigs = temporary((size_t)workers, sizeof(rig)), .started = seconds_now()};
     for (int i = 0; i < workers; i++) run.rigs[i] = (rig){.device = s->device, .host = host};
 
     /* Products run apart from the weight operations, so that neither is blamed for the other. */
     while (products < s->trials.count && s->trials.items[products].config.name[0]) products++;
+    parallel_run(host, workers, products, run_trial, &run);
     run.first = products;
     parallel_run(host, workers, s->trials.count - products, run_trial, &run);
-    run.first = 0;
-    parallel_run(host, workers, products, run_trial, &run);
 
     for (int i = 0; i < workers; i++) rig_close(&run.rigs[i]);
     nmm_context_destroy(host);

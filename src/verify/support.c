@@ -7,15 +7,15 @@
 #include <time.h>
 #include <unistd.h>
 
-typedef struct scratch_block {
-    struct scratch_block *older;
+typedef struct temporary_block {
+    struct temporary_block *older;
     max_align_t data[];
-} scratch_block;
+} temporary_block;
 
-static _Thread_local scratch_block *newest;
+static _Thread_local temporary_block *newest;
 
-void *scratch(size_t count, size_t size) {
-    scratch_block *block = NULL;
+void *temporary(size_t count, size_t size) {
+    temporary_block *block = NULL;
     if (!size || count < SIZE_MAX / 2 / size) block = calloc(1, sizeof *block + count * size);
     if (!block) {
         fprintf(stderr, "nibblemm: out of host memory for %zu items of %zu bytes\n", count, size);
@@ -26,11 +26,11 @@ void *scratch(size_t count, size_t size) {
     return block->data;
 }
 
-void *scratch_mark(void) { return newest; }
+void *temporary_mark(void) { return newest; }
 
-void scratch_release(void *mark) {
+void temporary_release(void *mark) {
     while (newest != mark) {
-        scratch_block *older = newest->older;
+        temporary_block *older = newest->older;
         free(newest);
         newest = older;
     }
@@ -88,8 +88,8 @@ static void *run_task(void *argument) {
 static void thread_for_each(void *pool, int32_t count, void (*task)(void *, int32_t),
                             void *argument) {
     (void)pool;
-    void *mark = scratch_mark();
-    thread_task *tasks = scratch((size_t)count, sizeof *tasks);
+    void *mark = temporary_mark();
+    thread_task *tasks = temporary((size_t)count, sizeof *tasks);
     for (int32_t i = 0; i < count; i++) {
         tasks[i] = (thread_task){.task = task, .argument = argument, .index = i};
         tasks[i].started = !pthread_create(&tasks[i].thread, NULL, run_task, &tasks[i]);
@@ -98,7 +98,7 @@ static void thread_for_each(void *pool, int32_t count, void (*task)(void *, int3
         if (tasks[i].started) pthread_join(tasks[i].thread, NULL);
         else task(argument, i);
     }
-    scratch_release(mark);
+    temporary_release(mark);
 }
 
 nmm_status create_host_context(nmm_context **host) {

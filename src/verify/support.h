@@ -6,9 +6,9 @@
 
 /* Zeroed memory that belongs to this thread until it releases an earlier mark. Exits if there is
  * none, which is why this is no part of the library. */
-void *scratch(size_t count, size_t size) __attribute__((returns_nonnull));
-void *scratch_mark(void);
-void scratch_release(void *mark);
+void *temporary(size_t count, size_t size) __attribute__((returns_nonnull));
+void *temporary_mark(void);
+void temporary_release(void *mark);
 
 typedef struct generator {
     uint64_t state;

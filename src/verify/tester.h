@@ -44,6 +44,11 @@ nmm_status test_product(rig *r, const trial *t, const product_case *c, char labe
 #define WEIGHT_CASES 3
 nmm_status test_weight_operations(rig *r, const trial *t, int index, char label[LABEL_BYTES]);
 
+/* Steps of test_product(). The first takes only the placements from `c`. */
+nmm_status place_product(rig *r, const ref_product *p, const product_case *c, nmm_weight *weight,
+                         nmm_call *call);
+nmm_status expect_reference(const ref_product *p, const nmm_array *y);
+
 /* Every config for a format and dtypes. */
 nmm_status list_every_config(nmm_context *device, const nmm_problem *given, uint32_t flags,
                              config_list *list);
@@ -51,6 +56,9 @@ nmm_status list_every_config(nmm_context *device, const nmm_problem *given, uint
 nmm_status parse_rounding_k(const char *scheme, int64_t n, int64_t k, nmm_format *format);
 
 /* ---- Which trials to run ---- */
+
+/* Stands for the trials of the operations on weights, where a config is named. */
+#define WEIGHT_TRIALS "weights"
 
 typedef struct cover_options {
     const char *const *schemes; /* NULL: some of every family, and of every suffix */
@@ -62,7 +70,7 @@ typedef struct cover_options {
 } cover_options;
 
 typedef struct trial_list {
-    trial *items; /* in scratch memory */
+    trial *items; /* in temporary memory */
     int count;
 } trial_list;
 
@@ -81,7 +89,7 @@ typedef struct suite {
     int shape_count;
     FILE *log;             /* gets each failure at once */
     bool progress;         /* and a line for each tenth of the trials */
-    trial_result *results; /* set by run_suite(), in scratch memory; no cases if it never ran */
+    trial_result *results; /* set by run_suite(), in temporary memory; no cases if it never ran */
     trial_result total;
 } suite;
 

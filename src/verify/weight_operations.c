@@ -165,7 +165,7 @@ static nmm_status test_activations(weight_test *t, nmm_dtype code_dtype) {
     set_element(&x, 3, k - 1, -INFINITY);
     nmm_array codes = new_array(code_dtype, m, k);
     nmm_array scales = new_array(NMM_F32, m, ceil_div(k, t->w.x_scale_span));
-    float *values = scratch((size_t)k, sizeof *values);
+    float *values = temporary((size_t)k, sizeof *values);
     for (int64_t row = 0; row < m; row++) {
         ref_change_basis(&t->w, &x, row, values);
         ref_quantize_activations(&t->w, values, (float *)scales.data + row * scales.cols);
