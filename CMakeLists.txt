@@ -47,3 +47,12 @@ target_link_libraries(nibblemm_command PRIVATE nibblemm_tools)
 set_target_properties(nibblemm_command PROPERTIES OUTPUT_NAME nibblemm)
 
 include(python/sources.cmake)
+if(SKBUILD OR NOT CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+  return()
+endif()
+
+add_executable(example_linear examples/linear.c)
+target_link_libraries(example_linear PRIVATE nibblemm::nibblemm m)
+include(cmake/install.cmake)
+enable_testing()
+add_subdirectory(tests/c)

@@ -1,0 +1,72 @@
+# A thin front for CMake. Each target first installs what it needs and this machine lacks.
+BUILD ?= build
+VENV ?= .venv
+PREFIX ?= /usr/local
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+export PYTHON
+
+BIN := $(abspath $(VENV))/bin
+# How the library finds an NVRTC that pip installed.
+IN_VENV := VIRTUAL_ENV='$(abspath $(VENV))' PATH='$(BIN)':"$$PATH"
+CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
+COMPILE := MAKEFLAGS=-s cmake --build $(BUILD) --parallel $(JOBS)
+sources = $(shell find $(wildcard include src tests examples python bench) $(1))
+
+.NOTPARALLEL:
+.PHONY: all run test test-c test-python lint format install clean
+
+all:
+	@tools/set-up build
+	$(CONFIGURE)
+	$(COMPILE) --target nibblemm nibblemm_command example_linear
+
+run: all
+	@tools/set-up run
+	$(BUILD)/nibblemm bench
+
+test: test-c test-python
+
+test-c: all $(VENV)/.made
+	@tools/set-up test
+	$(CONFIGURE)
+	$(COMPILE)
+	@! $(IN_VENV) $(BUILD)/nibblemm info | grep -q '^NVRTC *not usable' || \
+	    '$(BIN)/pip' install --quiet 'nvidia-cuda-nvrtc==13.0.*'
+	cd $(BUILD) && $(IN_VENV) ctest --output-on-failure --no-tests=error
+
+test-python: $(VENV)/.package
+	$(IN_VENV) pytest tests/python
+
+lint: $(VENV)/.package
+	@tools/set-up lint
+	$(CONFIGURE)
+	@echo clang-format
+	@clang-format --dry-run --Werror $(call sources,-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+	PYTHON='$(BIN)/python' tools/tidy $(BUILD) $(JOBS)
+	$(IN_VENV) ruff check .
+	$(IN_VENV) ruff format --check .
+	$(IN_VENV) mypy
+
+format: $(VENV)/.package
+	@tools/set-up lint
+	@clang-format -i $(call sources,-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+	$(IN_VENV) ruff format .
+
+install: all
+	cmake --install $(BUILD) --prefix '$(PREFIX)'
+
+clean:
+	rm -rf $(BUILD) $(VENV)
+
+$(VENV)/.made:
+	@tools/set-up build
+	@tools/set-up test
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/.package: $(VENV)/.made pyproject.toml CMakeLists.txt \
+                  $(shell find include src python -type f ! -name '*.pyc')
+	'$(BIN)/pip' install --quiet --no-compile '.[test,lint]'
+	@touch $@

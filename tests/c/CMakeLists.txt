@@ -1,0 +1,33 @@
+find_library(CMOCKA_LIBRARY cmocka)
+if(NOT CMOCKA_LIBRARY)
+  message(STATUS "cmocka was not found, so the C tests are not built")
+  return()
+endif()
+
+add_library(test_harness STATIC harness.c)
+target_link_libraries(test_harness PUBLIC nibblemm_tools ${CMOCKA_LIBRARY})
+target_compile_definitions(test_harness PUBLIC
+                           NIBBLEMM_COMMAND="$<TARGET_FILE:nibblemm_command>")
+
+# These run once on each back end.
+set(device_tests test_configs test_hard_inputs test_plans test_refused_products
+                 test_refused_weights)
+
+file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
+foreach(source ${test_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE test_harness)
+  add_test(NAME ${name} COMMAND ${name})
+  if(name IN_LIST device_tests)
+    add_test(NAME ${name}_gpu COMMAND ${name} cuda)
+  endif()
+endforeach()
+add_dependencies(test_command nibblemm_command)
+
+add_test(NAME test_install COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/test_install.sh
+                                   ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${CMAKE_COMMAND})
+
+get_directory_property(all_tests TESTS)
+set_tests_properties(${all_tests} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900
+                     ENVIRONMENT NIBBLEMM_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)

@@ -1,0 +1,105 @@
+#include "harness.h"
+
+#include <stdlib.h>
+
+rig test_rig;
+
+void open_test_device(int argc, char **argv) {
+    nmm_context_options options = {.device = argc > 1 ? argv[1] : "cpu"};
+    nmm_status status = nmm_context_create(&options, &test_rig.device);
+    if (status == NMM_OK) status = create_host_context(&test_rig.host);
+    if (status == NMM_OK) return;
+    printf("%s: %s\n", options.device, nmm_last_error());
+    exit(status == NMM_UNAVAILABLE && argc > 1 ? EXIT_SKIPPED : EXIT_FAILURE);
+}
+
+int begin_test(void **state) {
+    (void)state;
+    rig_begin(&test_rig);
+    return 0;
+}
+
+int end_test(void **state) {
+    (void)state;
+    rig_end(&test_rig);
+    return 0;
+}
+
+int finish_tests(int failures) {
+    rig_close(&test_rig);
+    nmm_context_destroy(test_rig.device);
+    nmm_context_destroy(test_rig.host);
+    return failures != 0;
+}
+
+void assert_status(nmm_status got, nmm_status expected, const char *start, const char *words,
+                   const char *file, int line) {
+    const char *message = got == NMM_OK ? "" : nmm_last_error();
+    if (got == expected && !strncmp(message, start, strlen(start)) && strstr(message, words))
+        return;
+    print_error("status %d, \"%s\"; expected %d, \"%s...%s\"\n", (int)got, message, (int)expected,
+                start, words);
+    _fail(file, line);
+}
+
+nmm_format format_of(const char *scheme, int64_t n, int64_t k) {
+    nmm_format format;
+    assert_ok(nmm_format_parse(scheme, n, k, NMM_F16, &format));
+    return format;
+}
+
+fixture *new_fixture(nmm_format format, int64_t m, nmm_dtype x_dtype, nmm_dtype y_dtype) {
+    fixture *f = temporary(1, sizeof *f);
+    generator g = {(uint64_t)(m + format.n)};
+    f->w = random_weight(&g, &format, ANY_VALUES);
+    f->p = (ref_product){.weight = &f->w,
+                         .m = m,
+                         .n = format.n,
+                         .y_dtype = y_dtype,
+                         .on_gpu = is_gpu(test_rig.device)};
+    random_x(&g, &f->p, x_dtype, m, ANY_VALUES);
+    f->p.bias = random_floats(&g, NMM_F32, 1, format.n, ANY_VALUES);
+    return f;
+}
+
+fixture *place(fixture *f) {
+    assert_ok(place_product(&test_rig, &f->p, &(product_case){0}, &f->weight, &f->call));
+    return f;
+}
+
+nmm_problem problem_of(const fixture *f) {
+    return (nmm_problem){.format = f->w.format,
+                         .x_dtype = f->p.x.dtype,
+                         .y_dtype = f->p.y_dtype,
+                         .min_m = f->p.m,
+                         .max_m = f->p.m};
+}
+
+nmm_array on_device(nmm_array host) {
+    nmm_array placed = rig_input(&test_rig, &host, CONTIGUOUS);
+    assert_ok(test_rig.status);
+    return placed;
+}
+
+nmm_array on_host(nmm_array placed) {
+    nmm_array host;
+    assert_ok(rig_read(&test_rig, "the output", &placed, &host));
+    return host;
+}
+
+nmm_array poisoned(nmm_dtype dtype, int64_t rows, int64_t cols) {
+    nmm_array placed = rig_output(&test_rig, dtype, rows, cols, CONTIGUOUS);
+    assert_ok(test_rig.status);
+    return placed;
+}
+
+void fill(const nmm_array *host, float value) {
+    for (int64_t row = 0; row < host->rows; row++)
+        for (int64_t col = 0; col < host->cols; col++) set_element(host, row, col, value);
+}
+
+void assert_untouched(nmm_array placed) {
+    const uint8_t *bytes = on_host(placed).data;
+    for (size_t i = 0; i < elements_bytes(placed.dtype, placed.rows * placed.cols); i++)
+        assert_int_equal(bytes[i], POISON);
+}

@@ -1,0 +1,158 @@
+/* The command, run through a shell in a folder of its own. */
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "harness.h"
+#include "verify/watchdog.h"
+
+#define OUTPUT_BYTES 65536
+
+/* Runs a line in which `nibblemm` is the command, and returns all that it printed. */
+static const char *run(int expected_exit, const char *line) {
+    char script[1024], *output = temporary(OUTPUT_BYTES, 1);
+    snprintf(script, sizeof script, "nibblemm() { '%s' \"$@\"; }; exec 2>&1; %s", NIBBLEMM_COMMAND,
+             line);
+    FILE *shell = popen(script, "r");
+    assert_non_null(shell);
+    assert_true(fread(output, 1, OUTPUT_BYTES, shell) < OUTPUT_BYTES);
+    int status = pclose(shell);
+    if (!WIFEXITED(status) || WEXITSTATUS(status) != expected_exit)
+        fail_msg("%s: status %#x\n%s", line, status, output);
+    return output;
+}
+
+static void assert_has(const char *text, const char *words) {
+    if (!strstr(text, words)) fail_msg("no \"%s\" in:\n%s", words, text);
+}
+
+TEST(help_and_version) {
+    assert_has(run(0, "nibblemm --version"), nmm_version());
+    assert_has(run(0, "nibblemm --help"), "  bench ");
+    assert_has(run(2, "nibblemm"), "usage:");
+    assert_has(run(0, "nibblemm check --help"), "--shard I/N");
+    assert_null(strstr(run(0, "nibblemm bench -h"), "--shard"));
+}
+
+TEST(info_lists_each_part) {
+    const char *output = run(0, "NIBBLEMM_CACHE_DIR=kernels nibblemm info");
+    const char *const parts[] = {"\ncpu ", " generic\n", "\ncuda", "\nNVRTC ",
+                                 "\ncache     kernels"};
+    for (int i = 0; i < COUNT_OF(parts); i++) assert_has(output, parts[i]);
+}
+
+TEST(misuse_is_explained) {
+    const char *const bad[][2] = {
+        {"nibblemm bnech", "no command \"bnech\""},
+        {"nibblemm plan --all", "no option \"--all\""},
+        {"nibblemm bench --scheme", "--scheme needs a value"},
+        {"nibblemm bench --csv --overlap", "--csv needs a value"},
+        {"nibblemm check --all=1", "takes no value"},
+        {"nibblemm bench --scheme w4a8,w5a8", "\"w5a8\" is unknown"},
+        {"nibblemm bench --shape 16x4096", "has 2 values"},
+        {"nibblemm plan --dtype int8", "bf16, fp16 or fp32"},
+        {"nibblemm check --shard 3/2", "I from 1 to N"},
+        {"nibblemm check --timeout soon", "number of seconds"},
+        {"nibblemm plan --device tpu", "cpu, cuda or cuda:N"},
+        {"nibblemm bench --config fast", "\"fast\""},
+        {"nibblemm check --config fast", "no config"},
+        {"nibblemm plan --config best", "times nothing"},
+        {"nibblemm bench --scheme w4a4-h64 --shape 1x8x96", "must divide K"},
+        {"nibblemm check --scheme w8a8 --shape 1x1x131072", "could wrap"},
+        {"printf '1,2,3\\n4,5\\n' | nibblemm plan --shapes -", "line 2"}};
+    for (int i = 0; i < COUNT_OF(bad); i++) assert_has(run(2, bad[i][0]), bad[i][1]);
+}
+
+TEST(plan_covers_each_scheme_and_shape_once) {
+    run(0, "nibblemm plan --scheme W4A8,nf4-g64 --scheme=w4a8 --shapes diffusion --shape "
+           "77x640x768 --csv plan.csv");
+    assert_has(run(0, "head -2 plan.csv"), "scheme,M,N,K,config,reason\nw4a8,8,1152,256,");
+    assert_int_equal(strtol(run(0, "wc -l <plan.csv"), NULL, 10), 1 + 2 * 56);
+    /* Its own output is a list of shapes too. */
+    run(0, "nibblemm plan --scheme w4a8,nf4-g64 --shapes plan.csv --csv again.csv && cmp plan.csv "
+           "again.csv");
+}
+
+TEST(a_utf16_file_is_read) {
+    assert_has(run(0, "printf '\\377\\3767\\0,\\0008\\0,\\0009\\0' >wide && nibblemm plan --shapes "
+                      "wide --csv wide.csv && cat wide.csv"),
+               "fp8,7,8,9,");
+}
+
+TEST(a_failed_run_leaves_the_old_file) {
+    run(2, "mkdir kept && echo old >kept/out.csv && nibblemm plan --scheme w4a4-h64 --shape 1x1x64 "
+           "--shape 1x1x65 --csv kept/out.csv");
+    assert_string_equal(run(0, "ls kept; cat kept/*"), "out.csv\nold\n");
+    const char *output = run(1, "nibblemm bench --csv missing/out.csv");
+    assert_string_equal(output,
+                        "nibblemm: cannot write missing/out.csv: No such file or directory\n");
+}
+
+TEST(check_passes_and_lists_its_trials) {
+    assert_has(run(0, "nibblemm check --scheme w4a8 --dtype bf16 --shape 3x5x7 --csv check.csv"),
+               "cases passed");
+    assert_has(run(0, "cat check.csv"), "\nw4a8,weights,,,bf16,0,3,0\n");
+}
+
+/* Field `index` of a row of CSV. */
+static double number_at(const char *row, int index) {
+    while (index--) row += strcspn(row, ",") + 1;
+    return strtod(row, NULL);
+}
+
+TEST(bench_derives_its_columns_from_the_time) {
+    const char *output = run(0, "nibblemm bench --scheme w8a8,nf4-g64-h32 --shape 4x400x256 "
+                                "--shape 40x400x256 --config best --csv bench.csv");
+    assert_has(output, "geometric means");
+    assert_string_equal(run(0, "grep -c ',ok$' bench.csv"), "4\n");
+    const char *row = run(0, "grep ^w8a8,4,400,256, bench.csv");
+    double microseconds = number_at(row, 5), output_bytes = strstr(output, "in fp32; ") ? 4 : 2;
+    double bytes = 400 * 256 + 400 * 4 + 4 * 256 + 4 * 400 * output_bytes;
+    assert_float_equal(number_at(row, 6) * microseconds * 1e6 / bytes, 1, 1e-4);
+    assert_float_equal(number_at(row, 7) * microseconds * 1e6 / (2 * 4 * 400 * 256), 1, 1e-4);
+    assert_float_equal(number_at(row, 10) * microseconds, number_at(row, 9),
+                       1e-4 * number_at(row, 9));
+    assert_true(number_at(row, 11) > 0);
+}
+
+TEST(a_sweep_times_the_configs_that_plan_lists) {
+    const char *timed = run(0, "nibblemm bench --scheme w4a8 --shape 8x64x128 --config all "
+                               "--no-baseline --csv all.csv >log && cut -d, -f5 all.csv");
+    assert_string_equal(timed, run(0, "nibblemm plan --scheme w4a8 --shape 8x64x128 --config all "
+                                      "--csv all.csv >log && cut -d, -f5 all.csv"));
+}
+
+TEST(the_watchdog_names_what_hung) {
+    fflush(NULL);
+    pid_t child = fork();
+    if (!child) {
+        if (!freopen("hung", "w", stderr)) _exit(3);
+        setbuf(stderr, NULL);
+        watchdog_start(0.01);
+        watch_begin("the slow case", 1);
+        sleep(60);
+        _exit(0);
+    }
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(WEXITSTATUS(status), 1);
+    assert_has(run(0, "cat hung"), "HUNG the slow case");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {RUN(help_and_version),
+                                       RUN(info_lists_each_part),
+                                       RUN(misuse_is_explained),
+                                       RUN(plan_covers_each_scheme_and_shape_once),
+                                       RUN(a_utf16_file_is_read),
+                                       RUN(a_failed_run_leaves_the_old_file),
+                                       RUN(check_passes_and_lists_its_trials),
+                                       RUN(bench_derives_its_columns_from_the_time),
+                                       RUN(a_sweep_times_the_configs_that_plan_lists),
+                                       RUN(the_watchdog_names_what_hung)};
+    char folder[] = "command-XXXXXX", removal[64];
+    if (!mkdtemp(folder) || chdir(folder)) return 1;
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    snprintf(removal, sizeof removal, "rm -r ../%s", folder);
+    return system(removal) || finish_tests(failures);
+}

@@ -1,0 +1,33 @@
+/* The tester, over the same cover as `nibblemm check`, for each kind of code that the device runs.
+ */
+#include "harness.h"
+
+static void check_arch(const char *arch) {
+    nmm_device_info own;
+    assert_ok(nmm_context_describe(test_rig.device, &own));
+    suite run = {.log = stderr};
+    nmm_status status =
+        nmm_context_create(&(nmm_context_options){.device = own.device, .arch = arch}, &run.device);
+    if (status == NMM_UNAVAILABLE) skip();
+    assert_ok(status);
+    assert_ok(plan_cover(run.device, &(cover_options){0}, &run.trials));
+    assert_ok(run_suite(&run));
+    nmm_context_destroy(run.device);
+    assert_true(run.total.cases > run.trials.count);
+    assert_int_equal(run.total.failures, 0);
+}
+
+TEST(generic) { check_arch("generic"); }
+TEST(avx2) { check_arch("avx2"); }
+TEST(avx512) { check_arch("avx512"); }
+TEST(neon) { check_arch("neon"); }
+TEST(the_gpus_own_code) { check_arch(NULL); }
+TEST(ampere_code) { check_arch("sm_80"); }
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest cpu[] = {RUN(generic), RUN(avx2), RUN(avx512), RUN(neon)};
+    const struct CMUnitTest gpu[] = {RUN(the_gpus_own_code), RUN(ampere_code)};
+    open_test_device(argc, argv);
+    if (is_gpu(test_rig.device)) return finish_tests(cmocka_run_group_tests(gpu, NULL, NULL));
+    return finish_tests(cmocka_run_group_tests(cpu, NULL, NULL));
+}

@@ -1,0 +1,144 @@
+/* Inputs that have broken other libraries of this kind. Each runs in every config that suits it. */
+#include "harness.h"
+
+static const char *const kinds[] = {"w4a4",     "w4a8-g32",     "w8a8",
+                                    "fp8-b128", "w3a16-g32-zp", "nf4-g64"};
+
+/* Returns the last config's Y. */
+static nmm_array assert_right_in_each_config(fixture *f) {
+    nmm_problem wanted = problem_of(f);
+    char names[MAX_CONFIGS][NMM_NAME_BYTES];
+    int64_t count;
+    assert_ok(nmm_list_configs(test_rig.device, &wanted, NULL, names, MAX_CONFIGS, &count));
+    assert_true(count > 0);
+    if (!f->call.weight) place(f);
+    nmm_array y = {0};
+    for (int64_t i = 0; i < count; i++) {
+        assert_ok(rig_poison(&test_rig, &f->call.y));
+        assert_ok(nmm_linear(test_rig.device, &f->call, &(nmm_plan_options){.config = names[i]}));
+        y = on_host(f->call.y);
+        assert_ok(expect_reference(&f->p, &y));
+    }
+    return y;
+}
+
+static fixture *product(const char *scheme, shape size, nmm_dtype dtype) {
+    return new_fixture(format_of(scheme, size.n, size.k), size.m, dtype, dtype);
+}
+
+TEST(shapes_that_are_no_multiple_of_anything) {
+    assert_right_in_each_config(product("w4a16-g64", (shape){1, 64, 192}, NMM_F16));
+    assert_right_in_each_config(product("fp8-b128", (shape){3, 16, 1024}, NMM_BF16));
+    assert_right_in_each_config(product("w4a4", (shape){2, 1, 1}, NMM_BF16));
+    assert_right_in_each_config(product("w2a16-g32", (shape){5, 33, 48}, NMM_F16));
+    assert_right_in_each_config(product("nf4-g128", (shape){77, 320, 320}, NMM_BF16));
+}
+
+TEST(more_tiles_than_a_grid_has_rows) {
+    assert_right_in_each_config(product("w4a4", (shape){70000, 8, 128}, NMM_BF16));
+    assert_right_in_each_config(product("w4a16-g64", (shape){1, 250880, 128}, NMM_F16));
+}
+
+TEST(only_the_last_of_many_groups_counts) {
+    fixture *f = product("w2a16-g32", (shape){1, 40, 2080}, NMM_F16);
+    memset(f->p.x.data, 0, elements_bytes(NMM_F16, 2048));
+    assert_right_in_each_config(f);
+}
+
+TEST(rows_lie_beyond_32_bit_offsets) {
+    const int64_t stride = (int64_t)1 << 30;
+    void *wide;
+    if (nmm_allocate(test_rig.device, elements_bytes(NMM_BF16, 2 * stride + 128), &wide) != NMM_OK)
+        skip();
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        fixture *f = place(product(kinds[i], (shape){3, 16, 128}, NMM_BF16));
+        f->call.x.data = wide;
+        f->call.x.row_stride = stride;
+        for (int64_t row = 0; row < 3; row++)
+            assert_ok(nmm_copy(test_rig.device, element_address(&f->call.x, row, 0),
+                               element_address(&f->p.x, row, 0), 256, NULL));
+        assert_right_in_each_config(f);
+    }
+    assert_ok(nmm_free(test_rig.device, wide));
+}
+
+TEST(zero_and_tiny_rows_give_the_bias) {
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        fixture *f = product(kinds[i], (shape){2, 16, 128}, NMM_F32);
+        fill(&f->p.x, 0);
+        for (int64_t col = 0; col < 128; col++) set_element(&f->p.x, 1, col, 1e-40F);
+        nmm_array y = assert_right_in_each_config(f);
+        for (int64_t row = 0; row < 2; row++)
+            assert_memory_equal(element_address(&y, row, 0), f->p.bias.data, 16 * sizeof(float));
+    }
+}
+
+TEST(a_group_of_zeros_stays_zeros) {
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        fixture *f = place(product(kinds[i], (shape){1, 16, 128}, NMM_F32));
+        nmm_array zeros = new_array(NMM_F32, 16, 128), dense = on_device(zeros);
+        assert_ok(nmm_quantize(test_rig.device, &dense, NULL, &f->weight, NULL));
+        assert_ok(nmm_linear(test_rig.device, &f->call, NULL));
+        assert_memory_equal(on_host(f->call.y).data, f->p.bias.data, 16 * sizeof(float));
+    }
+}
+
+TEST(nan_stays_in_its_rows) {
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        fixture *f = product(kinds[i], (shape){8, 16, 200}, NMM_BF16);
+        for (int64_t row = 1; row < 8; row++) set_element(&f->p.x, row, 28 * row, NAN);
+        nmm_array y = assert_right_in_each_config(f);
+        for (int64_t row = 0; row < 8; row++)
+            assert_int_equal(!!isnan(get_element(&y, row, 15)), row > 0);
+    }
+}
+
+TEST(sums_do_not_overflow_fp16) {
+    fixture *f = product("w4a16", (shape){1, 8, 256}, NMM_F16);
+    fill(&f->p.x, 100);
+    fill(&f->w.plain.codes, 8 + 7);
+    fill(&f->w.plain.scales, 0.01F);
+    fill(&f->p.bias, 0);
+    nmm_array y = assert_right_in_each_config(f);
+    assert_float_equal(get_element(&y, 0, 0), 1792, 1);
+}
+
+TEST(bf16_keeps_its_range_at_any_m) {
+    for (int64_t m = 63; m <= 64; m++) {
+        fixture *f = product("nf4-g128", (shape){m, 16, 256}, NMM_BF16);
+        fill(&f->p.x, 1e5F);
+        assert_right_in_each_config(f);
+    }
+}
+
+TEST(the_longest_integer_sum_is_exact) {
+    fixture *f = new_fixture(format_of("w8a8", 3, 131071), 2, NMM_I8, NMM_F32);
+    fill(&f->p.x, -128);
+    fill(&f->w.plain.codes, 0);
+    fill(&f->p.x_scales, 1);
+    fill(&f->w.plain.scales, 1);
+    fill(&f->p.bias, 0);
+    nmm_array y = assert_right_in_each_config(f);
+    assert_true(get_element(&y, 1, 2) == 131071.0F * 128 * 128);
+}
+
+TEST(the_longest_rotation) {
+    assert_right_in_each_config(product("w4a4-h32768", (shape){3, 9, 32768}, NMM_BF16));
+    assert_right_in_each_config(product("nf4-g128-h32768", (shape){2, 9, 65536}, NMM_BF16));
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {RUN(shapes_that_are_no_multiple_of_anything),
+                                       RUN(more_tiles_than_a_grid_has_rows),
+                                       RUN(only_the_last_of_many_groups_counts),
+                                       RUN(rows_lie_beyond_32_bit_offsets),
+                                       RUN(zero_and_tiny_rows_give_the_bias),
+                                       RUN(a_group_of_zeros_stays_zeros),
+                                       RUN(nan_stays_in_its_rows),
+                                       RUN(sums_do_not_overflow_fp16),
+                                       RUN(bf16_keeps_its_range_at_any_m),
+                                       RUN(the_longest_integer_sum_is_exact),
+                                       RUN(the_longest_rotation)};
+    open_test_device(argc, argv);
+    return finish_tests(cmocka_run_group_tests(tests, NULL, NULL));
+}

@@ -1,0 +1,83 @@
+/* Lists of shapes, as people type them. */
+#include "cli/shapes.h"
+#include "harness.h"
+
+TEST(every_spelling_gives_the_one_shape) {
+    const char *const spellings[] = {
+        "(77,640,768),",
+        "77, 640, 768",
+        "77x640x768",
+        "77 X 640 X 768",
+        "77\xC3\x97"
+        "640\xC3\x97"
+        "768",
+        "77 640 768",
+        "77\t640\t768",
+        "77;640;768",
+        "[77, 640, 768]",
+        "\"77\",\"640\",\"768\"",
+        "M=77 K=768 N=640",
+        "77.0,640.0,768.0",
+        "k,m,n\n768,77,640",
+        "KxMxN\n768x77x640",
+        "# k m n\n768 77 640",
+        "M,N,K\n(77, 640, 768),",
+        "SD1.5 at batch 2\n\n,,\n77,640,768 # the text's keys\n# 1,2,3\n",
+        "\xEF\xBB\xBF\"M\",\"N\",\"K\"\r\n77,640,768\r\n",
+        "m,n,k\r77,640,768\r",
+        "layer,M,bits,N,K,note\n\"to k, 2 #1\",77,,640,768,\n",
+        "name k n m\nto_k 768 640 77",
+        ";M;N;K\n0;77;640;768",
+        "77x640x768\n(77, 640, 768)\n"};
+    for (int i = 0; i < COUNT_OF(spellings); i++) {
+        shape_list list = {0};
+        assert_ok(parse_shapes("file", spellings[i], &list));
+        assert_int_equal(list.count, 1);
+        assert_memory_equal(list.items, (&(shape){77, 640, 768}), sizeof(shape));
+    }
+}
+
+TEST(quoted_thousands_are_read) {
+    shape_list list = {0};
+    assert_ok(parse_shapes("file", "M,N,K\n1,\"28,672\",\"4,096\"", &list));
+    assert_memory_equal(list.items, (&(shape){1, 28672, 4096}), sizeof(shape));
+}
+
+TEST(a_bad_row_is_refused_by_its_line) {
+    const char *const bad[][2] = {{"1,2,3\r\n\r\n77,640", "has 2 values"},
+                                  {"\n\n77", "has 1 value"},
+                                  {"\n\n1,2,3,4", "has 4 values"},
+                                  {"title\n1,2,3\n77,-640,768", "N is \"-640\""},
+                                  {"\n\n77x-640x768", "N is \"-640\""},
+                                  {"m,n,k\n\n77,640,76.8", "K is \"76.8\""},
+                                  {"\n\n1 4.000 4096", "N is \"4.000\""},
+                                  {"m;n;k\n\n7,5;640;768", "M is \"7,5\""},
+                                  {"\n\n77,64O,768", "N is \"64O\""},
+                                  {"\n\n0,640,768", "M is \"0\""},
+                                  {"m,n,k\n\n77,,768", "N is \"\""},
+                                  {"\n\n1,1,99999999999999999999999", "K is \"9999"},
+                                  {"m,n,k,us\n\n1,4,096,4,096,2", "6 columns"}};
+    for (int i = 0; i < COUNT_OF(bad); i++) {
+        shape_list list = {0};
+        assert_refused(parse_shapes("file", bad[i][0], &list), "file, line 3", bad[i][1]);
+        assert_int_equal(list.count, 0);
+    }
+    assert_refused(parse_shapes("file", "M,N,K\n", &(shape_list){0}), "file", "no shape");
+}
+
+TEST(the_built_in_lists_are_whole) {
+    shape_list llm = {0}, diffusion = {0};
+    assert_ok(load_shapes("llm", &llm));
+    assert_ok(load_shapes("diffusion", &diffusion));
+    assert_int_equal(llm.count, 36);
+    assert_int_equal(diffusion.count, 56);
+    assert_memory_equal(&llm.items[35], (&(shape){4096, 57344, 8192}), sizeof(shape));
+    assert_fails(load_shapes("lm", &llm), NMM_IO_FAILED, "llm, diffusion or a file");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        RUN(every_spelling_gives_the_one_shape), RUN(quoted_thousands_are_read),
+        RUN(a_bad_row_is_refused_by_its_line), RUN(the_built_in_lists_are_whole)};
+    return finish_tests(cmocka_run_group_tests(tests, NULL, NULL));
+}
