@@ -16,11 +16,6 @@ typedef struct compile_list {
     int count;
 } compile_list;
 
-/* A sweep of configs times the product alone. */
-static bool times_pass(const settings *s, const bench_item *item) {
-    return has_pass(&item->problem) && (wants_best(s) || item->configs.count == 1);
-}
-
 static void pack_a_small_weight(nmm_context *device, nmm_format format) {
     void *mark = temporary_mark();
     format.n = 1;
@@ -57,20 +52,17 @@ nmm_status precompile(const settings *s, nmm_context *device, const bench_item *
     if (!is_gpu(device)) return NMM_OK;
     double started = seconds_now();
     compile_list list = {
-        device, temporary((size_t)s->scheme_count * (2 * MAX_CONFIGS + 1), sizeof(compile_job)), 0};
-    for (int i = 0; i < count; i += s->shapes.count)
-        list.jobs[list.count++] = (compile_job){.problem = items[i].problem};
-    /* A plan with the pass shares its product with one without, so it comes after all of those. */
-    for (int with_pass = 0; with_pass < 2; with_pass++) {
-        for (const bench_item *item = items; item < items + count; item++) {
-            if (with_pass && !times_pass(s, item)) continue;
-            compile_job job = {item->scheme,
-                               with_pass ? item->problem : without_pass(&item->problem),
-                               {.flags = plan_flags(s)}};
-            for (int i = 0; i < item->configs.count; i++) {
-                job.options.config = item->configs.names[i];
-                add_job(&list, job);
-            }
+        device, temporary((size_t)s->scheme_count * (MAX_CONFIGS + 2), sizeof(compile_job)), 0};
+    /* A scheme's configs share the kernel that packs, and those of the activation pass. */
+    for (const bench_item *item = items; item < items + count; item += s->shapes.count) {
+        list.jobs[list.count++] = (compile_job){.problem = item->problem};
+        nmm_plan_options options = {.config = item->configs.names[0], .flags = plan_flags(s)};
+        add_job(&list, (compile_job){item->scheme, item->problem, options});
+    }
+    for (const bench_item *item = items; item < items + count; item++) {
+        for (int i = 0; i < item->configs.count; i++) {
+            nmm_plan_options options = {.config = item->configs.names[i], .flags = plan_flags(s)};
+            add_job(&list, (compile_job){item->scheme, without_pass(&item->problem), options});
         }
     }
     printf("loading or compiling %d plans\n", list.count);

@@ -171,11 +171,18 @@ static nmm_status read_row(const reader *r, const char *line, const fields *word
     return read_size(row->items[columns[2]], 2, &s->k);
 }
 
+/* A cell such as #N/A or #VALUE!, which must not hide its row as a comment would. */
+static bool is_spreadsheet_error(const char *text) {
+    size_t length = strspn(text + 1, "ABCDEFGHIJKLMNOPQRSTUVWXYZ/0");
+    bool marked = length > 2 && (text[1 + length] == '!' || text[1 + length] == '?');
+    return marked || !strncmp(text, "#N/A", 4);
+}
+
 static char *find_comment(char *line) {
     bool quoted = false;
     for (; *line; line++) {
         if (*line == '"') quoted = !quoted;
-        if (*line == '#' && !quoted) return line;
+        if (*line == '#' && !quoted && !is_spreadsheet_error(line)) return line;
     }
     return NULL;
 }
@@ -201,19 +208,26 @@ static nmm_status read_line(reader *r, char *line, shape_list *list) {
     return NMM_OK;
 }
 
-/* Overwrites each `from` with `to`, which is as long. */
-static void replace_all(char *text, const char *from, const char *to) {
+static void replace_all(char *text, const char *from, char to) {
     size_t length = strlen(from);
-    for (char *at = strstr(text, from); at; at = strstr(at + length, from)) memmove(at, to, length);
+    char *kept = text;
+    while (*text) {
+        bool found = !strncmp(text, from, length);
+        if (found) *kept++ = to;
+        else *kept++ = *text;
+        text += found ? length : 1;
+    }
+    *kept = 0;
 }
 
 nmm_status parse_shapes(const char *source, const char *text, shape_list *list) {
     size_t bytes = strlen(text) + 1;
     char *rest = memcpy(temporary(bytes, 1), text, bytes);
-    replace_all(rest, "\xEF\xBB\xBF", "   "); /* a byte-order mark */
-    replace_all(rest, "\xC2\xA0", "  ");      /* a no-break space */
-    replace_all(rest, "\xC3\x97", "x ");      /* a multiplication sign */
-    replace_all(rest, "\r\n", " \n");
+    replace_all(rest, "\xEF\xBB\xBF", ' '); /* a byte-order mark */
+    replace_all(rest, "\xC2\xA0", ' ');     /* a no-break space */
+    replace_all(rest, "\xE2\x80\xAF", ' '); /* a narrow one */
+    replace_all(rest, "\xC3\x97", 'x');     /* a multiplication sign */
+    replace_all(rest, "\r\n", '\n');
     reader r = {.line = strpbrk(rest, "\r\n") != NULL, .columns = {0, 1, 2}};
     shape_list found = {0};
     for (; rest; r.line++) {

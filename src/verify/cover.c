@@ -73,8 +73,10 @@ static int list_x_dtypes(const family *f, nmm_dtype only, nmm_dtype dtypes[MAX_X
     int count = 0;
     if (f->x_codes) dtypes[count++] = f->x_codes;
     if (f->x_codes == NMM_I4) dtypes[count++] = NMM_I8;
-    for (int dtype = NMM_BF16; dtype >= NMM_F32; dtype--)
-        if (!only || dtype == (int)only) dtypes[count++] = (nmm_dtype)dtype;
+    dtypes[count++] = only ? only : NMM_BF16;
+    if (only) return count;
+    dtypes[count++] = NMM_F16;
+    dtypes[count++] = NMM_F32;
     return count;
 }
 

@@ -13,7 +13,7 @@ static const char *run(int expected_exit, const char *line) {
     char script[1024], *output = temporary(OUTPUT_BYTES, 1);
     snprintf(script, sizeof script, "nibblemm() { '%s' \"$@\"; }; exec 2>&1; %s", NIBBLEMM_COMMAND,
              line);
-    FILE *shell = popen(script, "r");
+    FILE *shell = popen(script, "r"); // NOLINT(cert-env33-c): as a user would
     assert_non_null(shell);
     assert_true(fread(output, 1, OUTPUT_BYTES, shell) < OUTPUT_BYTES);
     int status = pclose(shell);
@@ -154,5 +154,5 @@ int main(void) {
     if (!mkdtemp(folder) || chdir(folder)) return 1;
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     snprintf(removal, sizeof removal, "rm -r ../%s", folder);
-    return system(removal) || finish_tests(failures);
+    return system(removal) || finish_tests(failures); // NOLINT(cert-env33-c)
 }
