@@ -68,6 +68,7 @@ static nmm_status check(settings *s, nmm_context *device, table *out) {
     suite run = {.device = device,
                  .shapes = s->shapes.items,
                  .shape_count = s->shapes.count,
+                 .bare = s->given & FLAG_NO_MARGINS,
                  .log = stdout,
                  .progress = true};
     TRY(plan_cover(device, &options, &run.trials));
@@ -101,5 +102,5 @@ const command check_command = {
         "and dtypes. --scheme runs every config of those schemes. --config takes a name, or a\n"
         "pattern such as 'wgmma-m128-*', and runs those configs alone; --config weights runs the\n"
         "operations on weights alone. --shape and --shapes replace the derived shapes.\n",
-    .flags = SHARED_FLAGS | FLAG_ALL | FLAG_SHARD | FLAG_TIMEOUT,
+    .flags = SHARED_FLAGS | FLAG_ALL | FLAG_SHARD | FLAG_NO_MARGINS | FLAG_TIMEOUT,
     .run = run_check};

@@ -20,6 +20,7 @@ static const flag flags[] = {
     {FLAG_CONFIG, "--config", "NAME", "see above"},
     {FLAG_ALL, "--all", NULL, "every config of every scheme, with every dtype of X"},
     {FLAG_SHARD, "--shard", "I/N", "only part I of N, counting from 1"},
+    {FLAG_NO_MARGINS, "--no-margins", NULL, "allocate each GPU operand exactly, for a sanitizer"},
     {FLAG_OVERLAP, "--overlap", NULL, "let launches overlap (NMM_OVERLAP)"},
     {FLAG_FAST_ACCUMULATION, "--fast-accumulation", NULL, "keep fp8 sums in the tensor core"},
     {FLAG_NO_BASELINE, "--no-baseline", NULL, "do not time a dense product"},

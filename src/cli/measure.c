@@ -43,7 +43,7 @@ static nmm_status time_batches(stage *s, timed_run run, void *argument, double o
                                double *microseconds) {
     bool gpu = is_gpu(s->device);
     double batch = (gpu ? 1000.0 : 10000.0) / (brief ? 2 : 1);
-    int64_t count = (int64_t)fmin(ceil(batch / fmax(once, 1)), 1000);
+    int64_t count = (int64_t)fmin(ceil(batch / fmax(once, 1)), 256);
     /* A graph replays the copies that it captured, so it must hold them all. */
     if (gpu) count = round_up(count, s->weight_copies);
     int repeats = brief || once > 10 * batch ? 3 : once > batch ? 5 : 7;

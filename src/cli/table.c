@@ -24,6 +24,10 @@ static nmm_status publish(const char *path, const char *text, size_t bytes) {
     if (exists && S_ISDIR(old.st_mode))
         return FAIL(NMM_IO_FAILED, "cannot write %s: it is a folder", path);
     if (exists && access(path, W_OK)) return cannot_write(path);
+    struct stat shown;
+    if (exists && !fstat(STDOUT_FILENO, &shown) && shown.st_dev == old.st_dev &&
+        shown.st_ino == old.st_ino)
+        return !text || fputs(text, stdout) >= 0 ? NMM_OK : cannot_write(path);
     /* A pipe or a terminal cannot be replaced. */
     if (exists && !S_ISREG(old.st_mode))
         return !text || write_file(path, "w", text, bytes) ? NMM_OK : cannot_write(path);

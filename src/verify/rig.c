@@ -63,11 +63,11 @@ static nmm_status map_between_guards(region *g, size_t offset) {
 
 static nmm_status take_device_memory(rig *r, region *g, size_t offset) {
     /* No better aligned than callers must be. */
-    g->before = MARGIN + NMM_ALIGNMENT + offset;
-    g->after = MARGIN;
+    g->before = (r->bare ? 0 : MARGIN + NMM_ALIGNMENT) + offset;
+    g->after = r->bare ? 0 : MARGIN;
     size_t bytes = rounded(region_bytes(g), MARGIN);
-    if (r->arena_used + bytes > ARENA_BYTES) {
-        TRY(nmm_allocate(r->device, bytes, &g->owned));
+    if (r->bare || r->arena_used + bytes > ARENA_BYTES) {
+        TRY(nmm_allocate(r->device, region_bytes(g), &g->owned));
         g->start = g->owned;
         return NMM_OK;
     }

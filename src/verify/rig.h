@@ -25,7 +25,8 @@ typedef struct region region;
 typedef struct rig {
     nmm_context *device;
     nmm_context *host; /* from create_host_context() */
-    uint8_t *arena;    /* a GPU's allocator is too slow to ask for each operand */
+    bool bare;      /* on a GPU, an allocation for each operand and no margins, for a sanitizer */
+    uint8_t *arena; /* a GPU's allocator is too slow to ask for each operand */
     size_t arena_used;
     region *regions;
     void *mark;

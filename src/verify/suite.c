@@ -65,7 +65,8 @@ nmm_status run_suite(suite *s) {
     s->results = temporary((size_t)s->trials.count, sizeof *s->results);
     suite_run run = {
         .suite = s, .rigs = temporary((size_t)workers, sizeof(rig)), .started = seconds_now()};
-    for (int i = 0; i < workers; i++) run.rigs[i] = (rig){.device = s->device, .host = host};
+    for (int i = 0; i < workers; i++)
+        run.rigs[i] = (rig){.device = s->device, .host = host, .bare = s->bare};
 
     /* Products run apart from the weight operations, so that neither is blamed for the other. */
     while (products < s->trials.count && s->trials.items[products].config.name[0]) products++;

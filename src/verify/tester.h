@@ -87,6 +87,7 @@ typedef struct suite {
     trial_list trials;
     const shape *shapes; /* in place of the derived ones, if there are any */
     int shape_count;
+    bool bare;             /* as in a rig */
     FILE *log;             /* gets each failure at once */
     bool progress;         /* and a line for each tenth of the trials */
     trial_result *results; /* set by run_suite(), in temporary memory; no cases if it never ran */

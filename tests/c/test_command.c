@@ -73,6 +73,12 @@ TEST(plan_covers_each_scheme_and_shape_once) {
            "again.csv");
 }
 
+TEST(csv_on_standard_output_follows_the_table) {
+    const char *output = run(0, "nibblemm plan --csv /dev/stdout >both && cat both");
+    assert_has(output, " why\n");
+    assert_has(output, "\nscheme,M,N,K,config,reason\n");
+}
+
 TEST(a_utf16_file_is_read) {
     assert_has(run(0, "printf '\\377\\3767\\0,\\0008\\0,\\0009\\0' >wide && nibblemm plan --shapes "
                       "wide --csv wide.csv && cat wide.csv"),
@@ -144,6 +150,7 @@ int main(void) {
                                        RUN(info_lists_each_part),
                                        RUN(misuse_is_explained),
                                        RUN(plan_covers_each_scheme_and_shape_once),
+                                       RUN(csv_on_standard_output_follows_the_table),
                                        RUN(a_utf16_file_is_read),
                                        RUN(a_failed_run_leaves_the_old_file),
                                        RUN(check_passes_and_lists_its_trials),

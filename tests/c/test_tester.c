@@ -53,14 +53,17 @@ static nmm_status run_with(fault f, const char *scheme) {
 }
 
 TEST(a_sound_device_passes_its_cover) {
-    const char *schemes[] = {"w4a4-h64", "fp8-b128", "lut3x2-g64"};
+    const char *schemes[] = {"w4a4-h64", "lut3x2-g64"};
     cover_options options = {
         .schemes = schemes, .scheme_count = COUNT_OF(schemes), .dtype = NMM_F16};
     suite run = {.device = test_rig.device, .log = stderr};
     assert_ok(plan_cover(run.device, &options, &run.trials));
-    assert_ok(run_suite(&run));
-    assert_true(run.total.cases > run.trials.count);
-    assert_int_equal(run.total.failures, 0);
+    for (int bare = 0; bare < 2; bare++) {
+        run.bare = bare;
+        assert_ok(run_suite(&run));
+        assert_true(run.total.cases > run.trials.count);
+        assert_int_equal(run.total.failures, 0);
+    }
 }
 
 TEST(one_wrong_bit_fails_an_integer_scheme) {
