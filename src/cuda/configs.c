@@ -1,0 +1,103 @@
+#include "cuda/configs.h"
+
+#include "core/error.h"
+#include "core/text.h"
+
+/* path, rows, strips, groups along N and along K, CTAs on an SM, most parts of K */
+static const tiling tilings[] = {
+    {PATH_MMA, 8, 1, 1, 4, 1, 2},      {PATH_MMA, 8, 1, 1, 2, 2, 4},
+    {PATH_MMA, 8, 1, 1, 3, 1, 2},      {PATH_MMA, 8, 2, 1, 2, 2, 4},
+    {PATH_MMA, 8, 1, 1, 1, 4, 4},      {PATH_MMA, 8, 2, 1, 1, 4, 1},
+    {PATH_MMA, 8, 2, 1, 4, 1, 2},      {PATH_WGMMA, 8, 1, 1, 4, 1, 2},
+    {PATH_WGMMA, 8, 1, 1, 2, 2, 4},    {PATH_MMA, 16, 1, 1, 4, 1, 2},
+    {PATH_MMA, 16, 1, 1, 2, 2, 4},     {PATH_MMA, 16, 2, 1, 2, 2, 4},
+    {PATH_MMA, 16, 1, 1, 1, 4, 2},     {PATH_MMA, 16, 2, 1, 1, 4, 1},
+    {PATH_MMA, 16, 2, 1, 4, 1, 2},     {PATH_WGMMA, 16, 1, 1, 4, 1, 2},
+    {PATH_WGMMA, 16, 1, 1, 2, 2, 2},   {PATH_WGMMA, 32, 1, 1, 4, 1, 2},
+    {PATH_WGMMA, 32, 1, 1, 2, 2, 2},   {PATH_WGMMA, 32, 1, 2, 1, 2, 2},
+    {PATH_WGMMA, 32, 1, 2, 2, 1, 2},   {PATH_WGMMA, 48, 1, 1, 2, 1, 2},
+    {PATH_WGMMA, 64, 1, 1, 2, 1, 4},   {PATH_WGMMA, 64, 1, 1, 3, 1, 2},
+    {PATH_WGMMA, 64, 1, 1, 1, 2, 2},   {PATH_WGMMA, 64, 1, 1, 1, 3, 1},
+    {PATH_WGMMA, 64, 1, 2, 1, 1, 2},   {PATH_WGMMA, 64, 1, 2, 1, 2, 1},
+    {PATH_WGMMA, 64, 1, 4, 1, 1, 2},   {PATH_WGMMA, 64, 1, 2, 2, 1, 2},
+    {PATH_WGMMA, 64, 1, 3, 1, 1, 1},   {PATH_WGMMA, 80, 1, 2, 1, 1, 2},
+    {PATH_WGMMA, 96, 1, 1, 2, 1, 2},   {PATH_WGMMA, 96, 1, 2, 1, 1, 2},
+    {PATH_WGMMA, 128, 1, 1, 1, 1, 2},  {PATH_WGMMA, 128, 1, 1, 2, 1, 1},
+    {PATH_WGMMA, 128, 1, 1, 1, 2, 1},  {PATH_WGMMA, 128, 1, 2, 1, 1, 2},
+    {PATH_WGMMA, 128, 1, 3, 1, 1, 1},  {PATH_WGMMA, 128, 2, 2, 1, 1, 1},
+    {PATH_WGMMA, 160, 1, 2, 1, 1, 1},  {PATH_WGMMA, 192, 1, 2, 1, 1, 1},
+    {PATH_WGMMA, 256, 1, 2, 1, 1, 1},  {PATH_AMPERE, 8, 1, 1, 4, 1, 2},
+    {PATH_AMPERE, 8, 1, 1, 2, 2, 4},   {PATH_AMPERE, 8, 2, 1, 2, 2, 4},
+    {PATH_AMPERE, 8, 1, 1, 1, 2, 4},   {PATH_AMPERE, 16, 1, 1, 4, 1, 2},
+    {PATH_AMPERE, 16, 1, 1, 2, 2, 4},  {PATH_AMPERE, 16, 2, 1, 2, 1, 4},
+    {PATH_AMPERE, 16, 1, 1, 1, 2, 4},  {PATH_AMPERE, 32, 1, 1, 2, 1, 2},
+    {PATH_AMPERE, 32, 2, 1, 2, 1, 4},  {PATH_AMPERE, 64, 1, 1, 2, 1, 2},
+    {PATH_AMPERE, 64, 2, 2, 1, 1, 4},  {PATH_AMPERE, 64, 1, 2, 1, 1, 2},
+    {PATH_AMPERE, 128, 1, 2, 1, 1, 1},
+};
+
+static bool path_applies(const target *t, const problem *p, kernel_path path) {
+    if (!is_hopper(t)) return path == PATH_AMPERE;
+    /* Hopper's mma.sync emulates fp8. */
+    return path == PATH_WGMMA || (path == PATH_MMA && mma_dtype_of(t, p) != DTYPE_E4M3);
+}
+
+static bool suits(const target *t, const problem *p, const geometry *g) {
+    int64_t tile_m = g->tiling.m, m_tiles = ceil_div(p->m, tile_m);
+    int64_t tiles = m_tiles * ceil_div(p->layout.row_blocks, g->tile_blocks);
+    bool crowded = tiles * g->parts > 4 * (int64_t)t->sms;
+    if (g->parts > 1 && (crowded || p->layout.col_blocks < g->parts * (int64_t)g->stage_blocks))
+        return false;
+    if (tile_m >= 2 * larger(p->m, 8)) return false;
+    if (m_tiles == 1 || tile_m >= 128) return true;
+    /* Short tiles decode each weight more often, which pays only where tall ones are too few. */
+    return tile_m >= 64 ? !crowded || !is_hopper(t) : tiles <= 2 * (int64_t)t->sms && m_tiles <= 10;
+}
+
+static void add_config(const target *t, const problem *p, int row, int parts, bool register_table,
+                       config_list *list) {
+    static const char *const paths[] = {"wgmma", "mma", "async"};
+    geometry g;
+    if (list->count == MAX_CONFIGS || !fit_geometry(t, p, tilings[row], parts, register_table, &g))
+        return;
+    config *c = &list->items[list->count++];
+    *c = (config){.tile_m = g.tiling.m,
+                  .tile_n = g.tile_blocks * BLOCK_ROWS,
+                  .tile_k = g.stage_blocks * BLOCK_COLS,
+                  .split_k = parts,
+                  .suits_m = suits(t, p, &g),
+                  .variant = 2 * row + register_table};
+    text name = text_in(c->name, sizeof c->name);
+    append(&name, "%s-m%d-n%d-g%dx%d-c%d-k%d%s", paths[g.tiling.path], c->tile_m, c->tile_n,
+           g.tiling.groups_n, g.tiling.groups_k, g.tiling.ctas, parts,
+           register_table ? "-regs" : "");
+}
+
+void list_target_configs(const target *t, const problem *p, config_list *list) {
+    const layout *l = &p->layout;
+    list->count = 0;
+    for (int row = 0; row < COUNT_OF(tilings); row++) {
+        if (!path_applies(t, p, tilings[row].path)) continue;
+        /* Up to 8 entries, registers always win. With 16, only where they make room for a tile. */
+        bool in_registers = l->values == VALUES_TABLE && (l->bits < 4 || tilings[row].m >= 96);
+        bool without = l->values != VALUES_TABLE || l->bits == 4;
+        for (int parts = 1; parts <= tilings[row].most_parts; parts *= 2) {
+            if (without) add_config(t, p, row, parts, false, list);
+            if (in_registers) add_config(t, p, row, parts, true, list);
+        }
+    }
+}
+
+geometry config_geometry(const target *t, const problem *p, const config *c) {
+    geometry g;
+    (void)fit_geometry(t, p, tilings[c->variant / 2], c->split_k, c->variant % 2, &g);
+    return g;
+}
+
+int cheapest_config(const target *t, const problem *p, const config_list *list) {
+    int best = 0;
+    for (int i = 0; i < list->count; i++)
+        if (list->items[i].suits_m && list->items[i].split_k == 1) best = i;
+    (void)t, (void)p;
+    return best;
+}

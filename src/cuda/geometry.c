@@ -1,0 +1,97 @@
+#include "cuda/geometry.h"
+
+#define LENT_REGISTERS 232   /* what a consumer has once the loader's warpgroup gives up its own */
+#define WORKING_REGISTERS 28 /* addresses, counters and the decoder's temporaries */
+#define FEWEST_STAGES 2
+
+int mma_dtype_of(const target *t, const problem *p) {
+    int codes = p->layout.x_codes;
+    if (!codes) return p->x_dtype == NMM_F16 ? DTYPE_F16 : DTYPE_BF16;
+    if (codes == DTYPE_E4M3) return t->arch >= 89 ? DTYPE_E4M3 : DTYPE_F16;
+    /* Hopper and later only emulate the 4-bit MMA. int8 codes may lie outside its range. */
+    return codes == DTYPE_I4 && t->arch < 90 && p->x_dtype != NMM_I8 ? DTYPE_I4 : DTYPE_I8;
+}
+
+static decoder_part decoder_for(const layout *l, int mma_dtype, bool register_table) {
+    if (!dtype_is_float(mma_dtype)) return DECODE_DIRECT;
+    if (l->values == VALUES_UNIFORM) return DECODE_UNIFORM;
+    if (l->values == VALUES_E4M3) return DECODE_E4M3;
+    return register_table ? DECODE_TABLE_REGISTERS : DECODE_TABLE_SHARED;
+}
+
+static bool scales_sums(const problem *p, const geometry *g) {
+    const layout *l = &p->layout;
+    if (l->x_codes)
+        return l->group || (g->mma_dtype == DTYPE_E4M3 && !(p->flags & NMM_FAST_ACCUMULATION));
+    /* A thread has m / 2 sums for a group, and group / 4 registers of weights. */
+    return g->tiling.path != PATH_WGMMA && g->tiling.m <= 32 && 2 * g->tiling.m < l->group;
+}
+
+static writer_part writer_for(const problem *p, const geometry *g) {
+    const tiling *s = &g->tiling;
+    if (g->parts > 1) return s->path == PATH_AMPERE ? WRITE_PARTIAL : WRITE_CLUSTER;
+    bool by_tma = s->path == PATH_WGMMA && s->m >= 64 && s->groups_k == 1 && p->y_dtype != NMM_F32;
+    return by_tma ? WRITE_SHEETS : WRITE_DIRECT;
+}
+
+static int registers_needed(const problem *p, const geometry *g) {
+    const tiling *s = &g->tiling;
+    const layout *l = &p->layout;
+    int at_once = g->scales_sums && s->strips * s->m > 64 ? 1 : s->strips;
+    int sums = (s->strips + (g->scales_sums ? at_once : 0)) * s->m / 2;
+    int block_fragments = 2 * dtype_bits(g->mma_dtype);
+    int fragments = at_once * (s->path == PATH_WGMMA ? block_fragments : block_fragments / 2);
+    int side_values = s->strips * (l->group ? 2 : 4) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
+    int table = g->decoder == DECODE_TABLE_REGISTERS ? 8 : 0;
+    return sums + fragments + side_values + table + WORKING_REGISTERS;
+}
+
+/* Each quarter of an SM has 512 registers for a lane, and hands them out in eights. */
+static int registers_for(int threads, int ctas) {
+    return (int)smaller(255, 512 / ceil_div((int64_t)ctas * threads / 32, 4) / 8 * 8);
+}
+
+static bool fit_threads(const target *t, const problem *p, geometry *g) {
+    const tiling *s = &g->tiling;
+    int consumers = s->groups_n * s->groups_k * GROUP_THREADS, needed = registers_needed(p, g);
+    int helpers = s->path == PATH_AMPERE ? (s->m > 32 || s->ctas == 1 ? GROUP_THREADS : 64)
+                                         : (g->writer == WRITE_SHEETS ? 64 : 32);
+    g->threads = consumers + helpers;
+    if (g->threads * s->ctas > (t->shared_per_sm > 128 << 10 ? 2048 : 1536)) return false;
+    bool may_lend = s->path == PATH_WGMMA && consumers == 2 * GROUP_THREADS && s->ctas == 1;
+    g->lends_registers = may_lend && needed > 144;
+    if (g->lends_registers) g->threads = consumers + GROUP_THREADS;
+    return needed <=
+           (g->lends_registers ? LENT_REGISTERS + 16 : registers_for(g->threads, s->ctas));
+}
+
+static bool fit_shared_memory(const target *t, const layout *l, geometry *g) {
+    const tiling *s = &g->tiling;
+    int quads = s->strips * s->m / 8, quad_bytes = s->groups_n * GROUP_THREADS * QUAD_BYTES;
+    int table_entries = g->decoder == DECODE_TABLE_SHARED ? ((1 << l->bits) - 1) * 0x11 + 1 : 0;
+    g->owned_quads = (int)ceil_div(quads, g->parts);
+    g->join_at = BARRIER_BYTES + (int)round_up((int64_t)table_entries * SHEET_ROW_BYTES, 1024);
+    g->ring_at = g->join_at + (s->groups_k - 1) * quads * quad_bytes;
+    int x_bytes = g->stage_sheets * s->m * SHEET_ROW_BYTES;
+    g->stage_bytes =
+        (int)round_up(x_bytes + g->tile_blocks * g->stage_blocks * l->block_bytes, 1024);
+    g->inbox_bytes = g->writer == WRITE_CLUSTER ? (g->parts - 1) * g->owned_quads * quad_bytes : 0;
+    int room = t->shared_per_sm / s->ctas - SHARED_RESERVE - g->ring_at - g->inbox_bytes;
+    g->stages = (int)smaller(room / g->stage_bytes, MAX_STAGES);
+    return g->stages >= FEWEST_STAGES + (s->path == PATH_WGMMA);
+}
+
+bool fit_geometry(const target *t, const problem *p, tiling shape, int parts, bool register_table,
+                  geometry *g) {
+    *g = (geometry){.tiling = shape, .parts = parts, .mma_dtype = mma_dtype_of(t, p)};
+    g->decoder = decoder_for(&p->layout, g->mma_dtype, register_table);
+    g->writer = writer_for(p, g);
+    g->scales_sums = scales_sums(p, g);
+    g->run = g->mma_dtype == DTYPE_I4 ? 2 : 1; /* a group takes whole sheets */
+    g->tile_blocks = shape.groups_n * shape.strips;
+    g->stage_blocks = shape.groups_k * g->run;
+    g->stage_sheets = g->stage_blocks * dtype_bits(g->mma_dtype) / 8;
+    /* Two groups with large tiles cover each other's waits, and free their stages sooner so. */
+    g->lags = shape.path == PATH_WGMMA && !g->scales_sums && shape.strips * shape.m <= 128;
+    return fit_threads(t, p, g) && fit_shared_memory(t, &p->layout, g);
+}

@@ -1,0 +1,52 @@
+/* From a problem and a tiling to one kernel: its parts, its threads and its shared memory. */
+#ifndef NMM_CUDA_GEOMETRY_H
+#define NMM_CUDA_GEOMETRY_H
+
+#include "core/backend.h"
+#include "cuda/kernels/arguments.h"
+#include "cuda/target.h"
+
+typedef enum kernel_path {
+    PATH_WGMMA, /* TMA and wgmma */
+    PATH_MMA,   /* TMA and mma.sync */
+    PATH_AMPERE /* cp.async and mma.sync */
+} kernel_path;
+
+/* kernels/tile.cuh explains the terms. */
+typedef struct tiling {
+    kernel_path path;
+    int m, strips, groups_n, groups_k;
+    int ctas;       /* that share an SM */
+    int most_parts; /* of K that it is offered with */
+} tiling;
+
+typedef enum decoder_part {
+    DECODE_DIRECT,
+    DECODE_UNIFORM,
+    DECODE_E4M3,
+    DECODE_TABLE_SHARED,
+    DECODE_TABLE_REGISTERS
+} decoder_part;
+
+typedef enum writer_part { WRITE_DIRECT, WRITE_SHEETS, WRITE_CLUSTER, WRITE_PARTIAL } writer_part;
+
+typedef struct geometry {
+    tiling tiling;
+    int parts; /* of K */
+    int mma_dtype;
+    decoder_part decoder;
+    writer_part writer;
+    bool scales_sums, lags, lends_registers;
+    int run, threads;
+    int tile_blocks, stage_blocks, stage_sheets, owned_quads;
+    int join_at, ring_at, stage_bytes, inbox_bytes, stages; /* of shared memory */
+} geometry;
+
+/* The type that X has when it is multiplied. */
+int mma_dtype_of(const target *t, const problem *p);
+
+/* False if the kernel would not fit the target's registers or shared memory. */
+bool fit_geometry(const target *t, const problem *p, tiling shape, int parts, bool register_table,
+                  geometry *g);
+
+#endif

@@ -1,0 +1,61 @@
+/* What the host hands each kernel. Both sides compile this file. */
+#ifndef NMM_CUDA_KERNELS_ARGUMENTS_H
+#define NMM_CUDA_KERNELS_ARGUMENTS_H
+
+#include "portable/activations.h"
+
+/* Shared memory holds X and Y in sheets: a tile's rows, 128 bytes of each, with the 16-byte pieces
+ * of row r permuted by XOR with r % 8, so that a column of pieces meets every bank. */
+#define SHEET_ROW_BYTES 128
+#define MAX_STAGES 16
+#define MAX_PARTS 8        /* of K; the largest cluster that every Hopper takes */
+#define BARRIER_BYTES 1024 /* at the start of shared memory; it keeps the sheets aligned */
+#define QUAD_BYTES 16      /* four sums: a thread's share of 16 columns by 8 rows of Y */
+#define GROUP_THREADS 128  /* a warpgroup */
+
+typedef struct __attribute__((aligned(64))) tensor_map {
+    uint64_t opaque[16];
+} tensor_map;
+
+/* Floating-point values whose dtype is known only at run time. */
+typedef struct side_array {
+    const uint8_t *data;
+    uint64_t row_step, col_step; /* in bytes */
+    int dtype;
+} side_array;
+
+typedef struct product_arguments {
+    const uint8_t *weight;
+    const uint8_t *row_scales;
+    const float *table;
+    view x; /* bytes, as the MMA takes them: in aligned rows */
+    side_array x_scales, bias;
+    view y;
+    uint32_t *partial_sums; /* [parts of K, M, N], where they meet in global memory */
+    int m, n;
+    int m_tiles, n_tiles, row_blocks, col_blocks;
+    int parts, part_blocks; /* K is cut into `parts` of this many blocks, one to a CTA */
+    int owned_quads;        /* how many of a thread's quads each CTA of a cluster adds up */
+    int stages;
+    int prefetch_blocks; /* of each row of blocks, to ask of L2 before the previous kernel ends */
+    int y_has_map;       /* Y is aligned well enough for TMA */
+    int y_takes_pairs;   /* a 16-bit Y is aligned to 4 bytes, and N is even */
+} product_arguments;
+
+/* Then X's map is [sheets, rows, bytes], and one copy fills a stage. Otherwise it is [1, rows,
+ * bytes], which takes a copy for each sheet, but ends each row where it ends. */
+PORTABLE bool in_whole_sheets(const view *x) { return (int)x->cols % SHEET_ROW_BYTES == 0; }
+
+/* How the activation pass lays out the codes that it writes. */
+#define CODES_PLAIN 0
+#define CODES_FOR_INT4_MMA 1 /* as weights in ORDER_BYTES: byte j of 16 holds columns j, j + 16 */
+#define CODES_FOR_F16_MMA 2  /* e4m3 widened to fp16, in the order that such weights decode to */
+
+#define WARP_COLS 256 /* an octet for each lane */
+
+typedef struct rows_arguments {
+    rows_job job;   /* `from` may be codes too; `to` may be wider, and is then padded with zeros */
+    float *rotated; /* a row for each CTA, where a rotation does not fit in shared memory */
+} rows_arguments;
+
+#endif

@@ -1,0 +1,30 @@
+/* What every decoder is given. A decoder defines:
+ *
+ *   struct decoder       its tables, from make_decoder(), which all consumers call together
+ *   decode_chunk()       one thread's 8 codes of a row, as CHUNK_REGISTERS of MMA operands
+ *   VALUE_SHIFT          those operands are the values times 2^VALUE_SHIFT
+ */
+#pragma once
+#include "cuda/kernels/tile.cuh"
+
+#define CHUNK_REGISTERS HALF_STEPS
+
+typedef struct chunk_codes {
+    uint32_t words[2]; /* one word of nibbles, or two of bytes */
+    int bit;           /* where a code starts in its nibble; a constant */
+    uint32_t zero;     /* the group's zero point */
+} chunk_codes;
+
+#define MANTISSA_BITS (MMA_DTYPE == DTYPE_F16 ? 10 : 7)
+#define EXPONENT_BIAS (MMA_DTYPE == DTYPE_F16 ? 15 : 127)
+#define SIGN_BITS 0x80008000U
+
+/* Where a scale is narrowed to fp16, the values shrink to about 1 and the scale grows to match.
+ * It is then subnormal only if the weights are. */
+#define NARROWS_SCALES (SCALES_WEIGHTS && MMA_DTYPE == DTYPE_F16 && SCALE_DTYPE != DTYPE_F16)
+
+INLINE uint32_t in_both_halves(uint32_t bits) { return bits * 0x10001U; }
+
+INLINE uint32_t power_of_two_pair(int exponent) {
+    return in_both_halves((EXPONENT_BIAS + exponent) << MANTISSA_BITS);
+}

@@ -1,0 +1,84 @@
+/* From a packed block in shared memory to the MMA's A fragments, through the decoder. */
+#pragma once
+#include DECODER
+
+typedef uint32_t half_fragments[HALF_STEPS][4];
+
+/* One block of K, as a consumer warp finds it in a stage. */
+typedef struct block_operands {
+    uint32_t x;       /* the group's first sheet */
+    int first_step;   /* of the block, from there; a constant */
+    uint32_t weights; /* the block of the warp's first strip */
+    int first_row;    /* of the warp in a block */
+    int col_block;
+} block_operands;
+
+INLINE uint32_t strip_block(const block_operands &b, int strip) {
+    return b.weights + strip * STAGE_BLOCKS * BLOCK_BYTES;
+}
+
+/* Where the block keeps the scale and the zero of a chunk of the thread's row `row`, 0 or 1. */
+INLINE int thread_slot(const block_operands &b, int chunk, int row) {
+    if (ROWS_SHARE_SCALES) return 0;
+    return chunk * BLOCK_GROUPS / BLOCK_CHUNKS * BLOCK_ROWS + b.first_row + lane_id() / 4 + 8 * row;
+}
+
+INLINE float block_scale(const block_operands &b, int strip, int chunk, int row) {
+    return load_float(shared + strip_block(b, strip) + SCALES_IN_BLOCK, SCALE_DTYPE,
+                      thread_slot(b, chunk, row));
+}
+
+/* What the decoder's operands are multiplied by to give the values. */
+INLINE float value_factor() { return bits_float((127 - (VALUE_SHIFT)) << 23); }
+
+INLINE uint32_t scale_pair(const block_operands &b, int strip, int chunk, int row) {
+    if (SCALE_DTYPE == MMA_DTYPE) {
+        const uint16_t *scales =
+            (const uint16_t *)(shared + strip_block(b, strip) + SCALES_IN_BLOCK);
+        return __byte_perm(scales[thread_slot(b, chunk, row)], 0, 0x1010);
+    }
+    float scale = block_scale(b, strip, chunk, row) * value_factor();
+    return round_pair(MMA_DTYPE, scale, scale);
+}
+
+/* codes[chunk][row], for the two chunks of half a block. */
+INLINE void load_codes(const block_operands &b, int strip, int half, chunk_codes codes[2][2]) {
+    int lane = lane_id();
+    uint32_t cell = strip_block(b, strip) + (b.first_row + lane % 16) * CELL_BYTES;
+    uint32_t two_cells = cell + lane / 16 * CELL_STRIDE, words[4][2];
+    if (BITS == 2) load_2_matrices(words[0], cell + half * CELL_STRIDE);
+    else load_4_matrices(words[0], two_cells + (BITS == 3 ? 0 : half * BITS / 2 * CELL_STRIDE));
+    if (BITS == 3 && half == 1) load_2_matrices(words[2], cell + 2 * CELL_STRIDE);
+    if (BITS == 8) load_4_matrices(words[2], two_cells + (4 * half + 2) * CELL_STRIDE);
+
+    EACH(chunk, 2)
+        EACH(row, 2) {
+            chunk_codes &c = codes[chunk][row];
+            if (BITS == 2) c = {{words[0][row]}, 2 * chunk};
+            else if (BITS == 8) c = {{words[2 * chunk][row], words[2 * chunk + 1][row]}};
+            else if (BITS == 4 || half == 0) c = {{words[chunk][row]}};
+            else if (chunk == 0) c = {{words[2][row]}};
+            else c = {{gather_spare_bits(words[0][row], words[1][row], words[2][row])}};
+            uint32_t zero_at = ZEROS_IN_BLOCK + thread_slot(b, 2 * half + chunk, row);
+            c.zero = HAS_ZEROS ? shared[strip_block(b, strip) + zero_at] : 1 << (BITS - 1);
+        }
+}
+
+INLINE void decode_half(const decoder &d, const block_operands &b, int strip, int half,
+                        half_fragments a) {
+    chunk_codes codes[2][2];
+    load_codes(b, strip, half, codes);
+    EACH(chunk, 2)
+        EACH(row, 2) {
+            uint32_t values[CHUNK_REGISTERS];
+            decode_chunk(d, codes[chunk][row], values);
+            if (SCALES_WEIGHTS) {
+                uint32_t scale = scale_pair(b, strip, 2 * half + chunk, row);
+                EACH(i, CHUNK_REGISTERS) values[i] = multiply_pairs(MMA_DTYPE, values[i], scale);
+            }
+            EACH(i, CHUNK_REGISTERS) {
+                int in_row = chunk * CHUNK_REGISTERS + i;
+                a[in_row / 2][in_row % 2 * 2 + row] = values[i];
+            }
+        }
+}

@@ -1,0 +1,41 @@
+/* Loader: one thread, which drives TMA. */
+#pragma once
+#include "cuda/kernels/ptx_hopper.cuh"
+#include "cuda/kernels/ring.cuh"
+
+#define LOADER_ARRIVALS 1
+
+INLINE bool is_loader(int warp) { return warp == CONSUMER_WARPS && elected(); }
+
+/* L2 is coherent, so this is right even if the previous kernel is still writing the weights. */
+INLINE void prefetch_operands(const product_arguments &p, const tensor_map *x_map) {
+    prefetch_map(x_map);
+    int blocks = min(p.prefetch_blocks, end_block(p) - first_block(p));
+    if (blocks <= 0) return;
+    tile t = locate_tile(p, blockIdx.x);
+    KEEP_ROLLED
+    for (int row = 0; row < blocks_down(p, t); row++)
+        prefetch_bytes(weight_block(p, t.row_block + row, first_block(p)), blocks * BLOCK_BYTES);
+}
+
+INLINE void load_stage(const product_arguments &p, const tensor_map *x_map, cursor c, tile t,
+                       int block, int blocks) {
+    uint32_t stage = stage_offset(c), barrier = full_barrier(c.stage);
+    int rows = blocks_down(p, t), bytes = blocks * BLOCK_BYTES;
+    barrier_expect(barrier, X_BYTES + rows * bytes);
+    const uint8_t *from = weight_block(p, t.row_block, block);
+    KEEP_ROLLED
+    for (int row = 0; row < rows; row++, from += (int64_t)p.col_blocks * BLOCK_BYTES)
+        load_bytes(stage + stage_weights(row), from, bytes, barrier);
+    int first = block * BLOCK_STEPS / SHEET_STEPS;
+    if (in_whole_sheets(&p.x)) {
+        load_box(stage, x_map, 0, t.m, first, barrier);
+        return;
+    }
+    KEEP_ROLLED
+    for (int sheet = 0; sheet < STAGE_SHEETS; sheet++)
+        load_box(stage + sheet * SHEET_BYTES, x_map, (first + sheet) * SHEET_ROW_BYTES, t.m, 0,
+                 barrier);
+}
+
+INLINE void finish_loading() {}

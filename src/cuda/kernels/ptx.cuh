@@ -1,0 +1,137 @@
+/* Single instructions, by name. Shared memory is addressed by offsets into `shared`. */
+#pragma once
+#include "portable/base.h"
+
+#define INLINE static __device__ __forceinline__
+#define ALL_LANES 0xFFFFFFFFU
+
+extern __shared__ __align__(1024) uint8_t shared[];
+
+INLINE uint32_t shared_address(uint32_t offset) {
+    return (uint32_t)__cvta_generic_to_shared(shared) + offset;
+}
+
+INLINE int lane_id() { return threadIdx.x % 32; }
+
+/* True in one lane of the warp. The compiler then knows that a single thread goes on. */
+INLINE bool elected() {
+#if ARCH >= 90
+    uint32_t chosen;
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(chosen));
+    return chosen;
+#else
+    return lane_id() == 0;
+#endif
+}
+
+/* The byte of b:a that each nibble of `selector` names. */
+INLINE uint32_t pick_bytes(uint32_t a, uint32_t b, uint32_t selector) {
+    uint32_t picked;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(a), "r"(b), "r"(selector));
+    return picked;
+}
+
+/* (a & mask) | set, which the compiler would split when both are constants. */
+INLINE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t set) {
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(a), "r"(mask), "r"(set));
+    return result;
+}
+
+/* Two fp16 or bf16 values in one register. */
+INLINE uint32_t round_pair(int dtype, float low, float high) {
+    uint32_t pair;
+    if (dtype == DTYPE_F16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+INLINE uint32_t fma_pairs(int dtype, uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t d;
+    if (dtype == DTYPE_F16) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+}
+
+INLINE uint32_t multiply_pairs(int dtype, uint32_t a, uint32_t b) {
+#if ARCH >= 90
+    uint32_t d;
+    if (dtype == DTYPE_F16) asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+    else asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+    return d;
+#else
+    return fma_pairs(dtype, a, b, 0x80008000U);
+#endif
+}
+
+/* Stores to global memory that stay predicated, where the compiler would branch around each. */
+INLINE void store_word_if(bool wanted, void *to, uint32_t word) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"((int)wanted),
+        "l"(to), "r"(word));
+}
+
+INLINE void store_half_if(bool wanted, void *to, uint32_t word) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2;}" ::"r"((int)wanted),
+        "l"(to), "r"(word));
+}
+
+/* Matrices of 8 rows by 16 bytes. Lane i names row i % 8 of matrix i / 8, and gets word i % 4 of
+ * row i / 4 of each. */
+INLINE void load_2_matrices(uint32_t *words, uint32_t offset) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(shared_address(offset))
+                 : "memory");
+}
+
+INLINE void load_4_matrices(uint32_t *words, uint32_t offset) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(offset))
+                 : "memory");
+}
+
+/* Named barrier 1, among the first `threads` threads. */
+INLINE void sync_threads(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+
+INLINE void barrier_init(uint32_t barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+                 : "memory");
+}
+
+/* Between barrier_init and a barrier's use by TMA or by another CTA. */
+INLINE void publish_barriers() {
+#if ARCH >= 90
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
+
+INLINE void barrier_arrive(uint32_t barrier) {
+    asm volatile(
+        "{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(barrier))
+        : "memory");
+}
+
+#if ARCH >= 90
+#define POLL_BARRIER "mbarrier.try_wait"
+#else
+#define POLL_BARRIER "mbarrier.test_wait"
+#endif
+
+INLINE void barrier_wait(uint32_t barrier, uint32_t parity) {
+    asm volatile("{.reg .pred done; again: " POLL_BARRIER ".parity.shared.b64 done, [%0], %1;"
+                 "@!done bra again;}" ::"r"(shared_address(barrier)),
+                 "r"(parity)
+                 : "memory");
+}
+
+/* A kernel that is launched to overlap its predecessor touches no global memory before this. It
+ * lets its own successor start only now, so that no kernel overlaps the one two places back. */
+INLINE void await_previous_kernel() {
+#if ARCH >= 90
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

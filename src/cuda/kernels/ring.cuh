@@ -1,0 +1,36 @@
+/* The ring of stages in shared memory. The loader fills a stage once its `empty` barrier has
+ * flipped, and consumers read it once its `full` barrier has. */
+#pragma once
+#include "cuda/kernels/tile.cuh"
+
+#define FULL_AT 0
+#define EMPTY_AT (FULL_AT + 8 * MAX_STAGES)
+#define WRITER_BARRIERS_AT (EMPTY_AT + 8 * MAX_STAGES)
+
+typedef struct cursor {
+    int stage;
+    uint32_t lap; /* its parity */
+} cursor;
+
+INLINE uint32_t stage_offset(cursor c) { return RING_AT + c.stage * STAGE_BYTES; }
+INLINE uint32_t full_barrier(int stage) { return FULL_AT + 8 * stage; }
+INLINE uint32_t empty_barrier(int stage) { return EMPTY_AT + 8 * stage; }
+
+INLINE void advance(cursor &c, const product_arguments &p) {
+    if (++c.stage == p.stages) c.stage = 0, c.lap ^= 1;
+}
+
+/* For one thread. Barriers are set up one at a time even where a warp's lanes each name one. */
+INLINE void init_barriers(uint32_t first, int arrivals) {
+    EACH(stage, MAX_STAGES) barrier_init(first + 8 * stage, arrivals);
+}
+
+INLINE void await_empty(cursor c) { barrier_wait(empty_barrier(c.stage), c.lap ^ 1); }
+INLINE void await_full(cursor c) { barrier_wait(full_barrier(c.stage), c.lap); }
+
+INLINE void arrive_as_warp(uint32_t barrier) {
+    __syncwarp();
+    if (lane_id() == 0) barrier_arrive(barrier);
+}
+
+INLINE void release_stage(int stage) { arrive_as_warp(empty_barrier(stage)); }

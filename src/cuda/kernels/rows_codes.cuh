@@ -1,0 +1,62 @@
+/* Reading and writing an octet of activation codes, which is held as a code to a byte. */
+#pragma once
+#include "cuda/kernels/arguments.h"
+#include "cuda/kernels/ptx.cuh"
+
+INLINE uint2 load_codes(const view &from, int64_t row, int col) {
+    const uint8_t *at = view_address(&from, row, col);
+    bool whole = from.col_stride == 1 && col + 8 <= from.cols;
+    if (whole && from.dtype != DTYPE_I4 && (uintptr_t)at % 8 == 0) return *(const uint2 *)at;
+    uint32_t words[2] = {};
+    EACH(i, 8) {
+        if (col + i < from.cols)
+            words[i / 4] |= (uint32_t)view_byte(&from, row, col + i) << i % 4 * 8;
+    }
+    return {words[0], words[1]};
+}
+
+INLINE uint32_t code_at(uint2 codes, int i) {
+    return (i < 4 ? codes.x : codes.y) >> i % 4 * 8 & 255;
+}
+
+INLINE void store_for_int4_mma(const view &to, int64_t row, int col, uint2 codes) {
+    uint32_t mask = 0x0F0F0F0FU;
+    uint2 low = {codes.x & mask, codes.y & mask};
+    uint2 high = {__shfl_xor_sync(ALL_LANES, low.x, 2), __shfl_xor_sync(ALL_LANES, low.y, 2)};
+    if (col % 32 >= 16) return;
+    *(uint2 *)view_address(&to, row, col + col % 32) = {low.x | high.x << 4, low.y | high.y << 4};
+}
+
+/* Of each 16 columns, the even ones come first. */
+INLINE void store_for_f16_mma(const view &to, int64_t row, int col, uint2 codes) {
+    EACH(odd, 2) {
+        uint32_t pairs[2];
+        EACH(i, 2) {
+            pairs[i] = round_pair(DTYPE_F16, e4m3_to_float(code_at(codes, 4 * i + odd)),
+                                  e4m3_to_float(code_at(codes, 4 * i + 2 + odd)));
+        }
+        *(uint2 *)view_address(&to, row, col - col % 16 / 2 + 8 * odd) = {pairs[0], pairs[1]};
+    }
+}
+
+INLINE void store_plain_codes(const view &to, int64_t row, int col, uint2 codes) {
+    uint8_t *at = view_address(&to, row, col);
+    if (to.dtype == DTYPE_I4) {
+        EACH(i, 4) {
+            if (col + 2 * i < to.cols)
+                at[i] = (code_at(codes, 2 * i) & 15) | code_at(codes, 2 * i + 1) << 4;
+        }
+    } else if (col + 8 <= to.cols && (uintptr_t)at % 8 == 0) {
+        *(uint2 *)at = codes;
+    } else {
+        EACH(i, 8)
+            if (col + i < to.cols) at[i] = code_at(codes, i);
+    }
+}
+
+INLINE void store_codes(const view &to, int64_t row, int col, uint2 codes) {
+    if (CODE_FORM == CODES_FOR_INT4_MMA) store_for_int4_mma(to, row, col, codes);
+    else if (col >= to.cols) return;
+    else if (CODE_FORM == CODES_FOR_F16_MMA) store_for_f16_mma(to, row, col, codes);
+    else store_plain_codes(to, row, col, codes);
+}

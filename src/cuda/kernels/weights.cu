@@ -1,0 +1,14 @@
+/* Runs the items of a weight job. The host defines TASK, and the format's BITS, VALUES and ORDER,
+ * so that the portable code folds to the one case. */
+#include "portable/weight_items.h"
+
+extern "C" __global__ void __launch_bounds__(THREADS) weights(weight_job job, int64_t items) {
+    job.layout.bits = BITS;
+    job.layout.values = VALUES;
+    job.layout.order = ORDER;
+    int team_bits = __ffs(job.team) - 1;
+    int64_t thread = (int64_t)blockIdx.x * THREADS + threadIdx.x;
+    int64_t teams = (int64_t)gridDim.x * THREADS >> team_bits;
+    for (int64_t item = thread >> team_bits; item < items; item += teams)
+        run_weight_task(&job, TASK, item, threadIdx.x & (job.team - 1));
+}

@@ -1,0 +1,9 @@
+/* Writer: each thread stores its own totals. */
+#pragma once
+#include "cuda/kernels/write_plain.cuh"
+
+INLINE void write_tile(const product_arguments &p, const epilogue &e, cursor &,
+                       total totals[STRIPS][STRIP_SUMS]) {
+    EACH(j, STRIP_QUADS)
+        EACH(strip, STRIPS) store_quad(p, e, strip, j, totals[strip] + 4 * j);
+}

@@ -1,0 +1,9 @@
+/* The hooks of a writer that needs no barrier and no warp of its own. */
+#pragma once
+#include "cuda/kernels/epilogue.cuh"
+
+#define OUTPUT_STAGES 0
+INLINE void init_writer(const product_arguments &) {}
+INLINE void start_writer() {}
+INLINE void stop_writer(bool) {}
+INLINE void serve_writer(const product_arguments &, const tensor_map *) {}

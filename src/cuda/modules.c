@@ -1,0 +1,86 @@
+/* The kernels that a GPU has loaded, and launching them. */
+#include <stdlib.h>
+
+#include "cuda/compiler.h"
+#include "cuda/gpu.h"
+
+typedef struct module {
+    struct module *next;
+    pthread_mutex_t lock; /* held while it compiles, so that other modules can meanwhile */
+    void *handle;         /* NULL until it is loaded */
+    size_t length;
+    char recipe[];
+} module;
+
+static module *find_or_add(gpu *g, const char *recipe) {
+    size_t length = strlen(recipe);
+    pthread_mutex_lock(&g->modules_lock);
+    module *m = g->modules;
+    while (m && (m->length != length || memcmp(m->recipe, recipe, length) != 0)) m = m->next;
+    if (!m) {
+        m = calloc(1, sizeof *m + length);
+        if (m) {
+            pthread_mutex_init(&m->lock, NULL);
+            memcpy(m->recipe, recipe, m->length = length);
+            m->next = g->modules;
+            g->modules = m;
+        }
+    }
+    pthread_mutex_unlock(&g->modules_lock);
+    return m;
+}
+
+static nmm_status load_module(nmm_context *context, const char *recipe, module *m) {
+    blob cubin;
+    TRY(obtain_cubin(context, recipe, gpu_of(context)->target.real_sm, &cubin));
+    void *handle = NULL;
+    nmm_status status = driver_status(driver.load_module(&handle, cubin.data), "loading a kernel");
+    free(cubin.data);
+    if (status == NMM_OK) m->handle = handle;
+    return status;
+}
+
+nmm_status load_function(nmm_context *context, const char *recipe, const char *name,
+                         int shared_bytes, void **function) {
+    module *m = find_or_add(gpu_of(context), recipe);
+    if (!m) return NO_MEMORY("a kernel");
+    visit v;
+    TRY(enter_gpu_for_setup(gpu_of(context), &v));
+    pthread_mutex_lock(&m->lock);
+    nmm_status status = m->handle ? NMM_OK : load_module(context, recipe, m);
+    if (status == NMM_OK) {
+        int result = driver.module_function(function, m->handle, name);
+        if (result == 0 && shared_bytes)
+            result = driver.set_function_attribute(*function, FUNCTION_MAX_SHARED, shared_bytes);
+        status = driver_status(result, "preparing a kernel");
+    }
+    pthread_mutex_unlock(&m->lock);
+    return leave_gpu(&v, status);
+}
+
+void unload_modules(gpu *g) {
+    if (g->modules) driver.synchronize_context(); /* some may still be running */
+    while (g->modules) {
+        module *m = g->modules;
+        g->modules = m->next;
+        if (m->handle) driver.unload_module(m->handle);
+        pthread_mutex_destroy(&m->lock);
+        free(m);
+    }
+}
+
+nmm_status launch_function(const gpu *g, void *function, launch_shape shape, void **arguments,
+                           void *stream) {
+    launch_attribute attributes[2];
+    launch_config config = {.grid = {(unsigned)shape.grid_x, (unsigned)larger(shape.grid_y, 1), 1},
+                            .block = {(unsigned)shape.threads, 1, 1},
+                            .shared_bytes = (unsigned)shape.shared_bytes,
+                            .stream = stream,
+                            .attributes = attributes};
+    if (shape.clustered)
+        attributes[config.attribute_count++] =
+            (launch_attribute){LAUNCH_CLUSTER, {1, config.grid[1], 1}};
+    if (shape.overlaps && overlaps_launches(&g->target))
+        attributes[config.attribute_count++] = (launch_attribute){LAUNCH_OVERLAP, {1}};
+    return driver_status(driver.launch(&config, function, arguments, NULL), "launching a kernel");
+}

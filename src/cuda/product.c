@@ -1,0 +1,72 @@
+/* The third step of a call: from a config to loaded kernels. */
+#include "cuda/product.h"
+
+#include <stdlib.h>
+
+#include "core/format.h"
+
+static bool quantizes(const problem *p) {
+    return p->layout.x_codes && dtype_is_float((int)p->x_dtype);
+}
+
+rows_kind pass_kind(const problem *p, const geometry *g) {
+    bool floats = dtype_is_float((int)p->x_dtype);
+    bool widens = p->layout.x_codes && g->mma_dtype == DTYPE_F16;
+    return (rows_kind){
+        .from_dtype = (int)p->x_dtype,
+        .to_dtype = g->mma_dtype,
+        .x_codes = floats ? p->layout.x_codes : 0,
+        .code_form = g->mma_dtype == DTYPE_I4 ? CODES_FOR_INT4_MMA
+                     : widens                 ? CODES_FOR_F16_MMA
+                                              : CODES_PLAIN,
+        .hadamard = floats ? p->format.hadamard : 0,
+        .gathers = floats && p->format.has_perm,
+        .block_scales = floats && x_scale_cols(&p->layout) > 1,
+    };
+}
+
+static nmm_status load_kernels(nmm_context *context, kernel *k) {
+    const target *t = &gpu_of(context)->target;
+    const problem *p = &k->problem;
+    char recipe[RECIPE_BYTES];
+    product_recipe(t, p, &k->geometry, recipe);
+    TRY(load_function(context, recipe, "product", t->shared_per_sm - SHARED_RESERVE, &k->product));
+    if (k->geometry.writer == WRITE_PARTIAL)
+        TRY(load_function(context, recipe, "add_parts", 0, &k->add_parts));
+    rows_kind kind = pass_kind(p, &k->geometry);
+    k->always_passes = kind.from_dtype != kind.to_dtype || kind.x_codes || kind.hadamard ||
+                       kind.gathers || kind.code_form != CODES_PLAIN;
+    if (!k->always_passes && p->flags & NMM_ALIGNED_X) return NMM_OK;
+    return load_rows_kernel(context, &kind, p->format.k, &k->pass);
+}
+
+nmm_status gpu_compile(nmm_context *context, const problem *p, const config *c, kernel **made) {
+    kernel *k = malloc(sizeof *k);
+    if (!k) return NO_MEMORY("a kernel");
+    *k = (kernel){.problem = *p, .geometry = config_geometry(&gpu_of(context)->target, p, c)};
+    nmm_status status = load_kernels(context, k);
+    if (status == NMM_OK) *made = k;
+    else free(k);
+    return status;
+}
+
+static size_t take(size_t *used, int64_t bytes) {
+    size_t at = *used;
+    *used += (size_t)round_up(bytes, SECTION_ALIGNMENT);
+    return at;
+}
+
+workspace_map map_workspace(const kernel *k, int64_t m) {
+    const problem *p = &k->problem;
+    const geometry *g = &k->geometry;
+    int bits = dtype_bits(g->mma_dtype);
+    workspace_map map = {.x_cols = round_up(p->format.k, SHEET_ROW_BYTES * 8 / bits)};
+    map.x = take(&map.bytes, k->pass.function ? m * map.x_cols * bits / 8 : 0);
+    map.x_scales = take(&map.bytes, quantizes(p) ? 4 * m * x_scale_cols(&p->layout) : 0);
+    map.rotated = take(&map.bytes, (int64_t)rows_scratch_bytes(&k->pass, m));
+    map.partial_sums = take(&map.bytes, k->add_parts ? 4 * m * p->format.n * g->parts : 0);
+    if (map.bytes) map.bytes += SECTION_ALIGNMENT - NMM_ALIGNMENT; /* to align the start */
+    return map;
+}
+
+size_t gpu_workspace_bytes(const kernel *k, int64_t m) { return map_workspace(k, m).bytes; }

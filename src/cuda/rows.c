@@ -1,0 +1,63 @@
+#include "cuda/rows.h"
+
+#define MAX_SHARED_ROW_BYTES (96 << 10) /* what every supported card has */
+#define MAX_ROW_THREADS 1024
+#define THREADS_PER_SM 1024 /* enough to hide the latency of memory */
+
+nmm_status load_rows_kernel(nmm_context *context, const rows_kind *kind, int64_t cols,
+                            rows_kernel *k) {
+    const target *t = &gpu_of(context)->target;
+    bool holds_row = kind->hadamard > WARP_COLS, fits = cols * 4 <= MAX_SHARED_ROW_BYTES;
+    *k = (rows_kernel){.cols = cols,
+                       .shared_bytes = holds_row && fits ? (int)cols * 4 : 0,
+                       .spilled_rows = holds_row && !fits ? t->sms : 0};
+    char recipe[RECIPE_BYTES];
+    rows_recipe(t, kind, recipe);
+    return load_function(context, recipe, "rows", holds_row ? MAX_SHARED_ROW_BYTES : 0,
+                         &k->function);
+}
+
+size_t rows_scratch_bytes(const rows_kernel *k, int64_t rows) {
+    return (size_t)(smaller(rows, k->spilled_rows) * k->cols) * sizeof(float);
+}
+
+/* Few rows get a thread for each octet. Many get smaller CTAs, which wait less at their barrier. */
+static int threads_for(const gpu *g, int64_t rows, int64_t cols) {
+    int64_t octets = ceil_div(cols, 8);
+    int64_t to_fill = ceil_div((int64_t)g->target.sms * THREADS_PER_SM, rows);
+    int64_t most = smaller(MAX_ROW_THREADS, larger(to_fill, larger(octets / 4, 64)));
+    return (int)round_up(ceil_div(octets, ceil_div(octets, most)), 32);
+}
+
+nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, void *scratch,
+                       bool overlaps, void *stream) {
+    int64_t rows = job->from.rows;
+    rows_arguments given = {*job, k->spilled_rows ? scratch : NULL};
+    launch_shape shape = {.grid_x = k->spilled_rows ? smaller(rows, k->spilled_rows) : rows,
+                          .threads = threads_for(g, rows, k->cols),
+                          .shared_bytes = k->shared_bytes,
+                          .overlaps = overlaps};
+    void *arguments[] = {&given};
+    return launch_function(g, k->function, shape, arguments, stream);
+}
+
+nmm_status gpu_run_rows_job(nmm_context *context, const rows_job *job, void *stream) {
+    rows_kind kind = {.from_dtype = job->from.dtype,
+                      .to_dtype = job->to.dtype,
+                      .x_codes = job->x_codes,
+                      .hadamard = job->hadamard,
+                      .gathers = job->gather != NULL,
+                      .scatters = job->scatter != NULL,
+                      .block_scales = job->scales.cols > 1};
+    rows_kernel k;
+    TRY(load_rows_kernel(context, &kind, job->from.cols, &k));
+    void *scratch = NULL;
+    size_t bytes = rows_scratch_bytes(&k, job->from.rows);
+    if (bytes) TRY(gpu_borrow(context, bytes, stream, &scratch));
+    visit v;
+    nmm_status status = enter_gpu(gpu_of(context), &v);
+    if (status == NMM_OK)
+        status = leave_gpu(&v, launch_rows(gpu_of(context), &k, job, scratch, false, stream));
+    if (scratch) gpu_give_back(context, scratch, stream);
+    return status;
+}

@@ -1,0 +1,22 @@
+/* The activation pass on the GPU. */
+#ifndef NMM_CUDA_ROWS_H
+#define NMM_CUDA_ROWS_H
+
+#include "cuda/gpu.h"
+#include "cuda/recipes.h"
+
+typedef struct rows_kernel {
+    void *function;
+    int64_t cols;
+    int shared_bytes; /* of a row that is rotated in shared memory */
+    int spilled_rows; /* how many are rotated in global memory at a time, if a row is too long */
+} rows_kernel;
+
+nmm_status load_rows_kernel(nmm_context *context, const rows_kind *kind, int64_t cols,
+                            rows_kernel *k);
+size_t rows_scratch_bytes(const rows_kernel *k, int64_t rows);
+/* The GPU's context is current. */
+nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, void *scratch,
+                       bool overlaps, void *stream);
+
+#endif

@@ -1,0 +1,24 @@
+#include "cuda/target.h"
+
+#include <strings.h>
+
+#include "core/error.h"
+
+nmm_status named_target(const char *name, target *t) {
+    static const struct {
+        const char *name;
+        int arch, shared_kib, sms;
+    } known[] = {
+        {"sm_80", 80, 164, 108},   {"sm_86", 86, 100, 84},  {"sm_89", 89, 100, 128},
+        {"sm_90a", 90, 228, 132},  {"sm_90", 90, 228, 132}, {"sm_100", 100, 228, 148},
+        {"sm_120", 120, 100, 170},
+    };
+    for (int i = 0; i < COUNT_OF(known); i++) {
+        if (strcasecmp(name, known[i].name) != 0) continue;
+        *t = (target){known[i].arch, known[i].arch, known[i].shared_kib * 1024, known[i].sms};
+        return NMM_OK;
+    }
+    return REFUSE("arch: \"%.64s\" is unknown; a GPU takes sm_80, sm_86, sm_89, sm_90a, sm_100 or "
+                  "sm_120",
+                  name);
+}
