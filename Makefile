@@ -32,8 +32,10 @@ test-c: all $(VENV)/.made
 	@tools/set-up test
 	$(CONFIGURE)
 	$(COMPILE)
-	@! $(IN_VENV) $(BUILD)/nibblemm info | grep -q '^NVRTC *not usable' || \
-	    '$(BIN)/pip' install --quiet 'nvidia-cuda-nvrtc==13.0.*'
+	@case $$($(IN_VENV) $(BUILD)/nibblemm info | grep '^NVRTC *not usable') in \
+	    *-cu12*) '$(BIN)/pip' install --quiet nvidia-cuda-nvrtc-cu12 ;; \
+	    ?*) '$(BIN)/pip' install --quiet 'nvidia-cuda-nvrtc==13.0.*' ;; \
+	esac
 	cd $(BUILD) && $(IN_VENV) ctest --output-on-failure --no-tests=error
 
 test-python: $(VENV)/.package
