@@ -3,49 +3,59 @@
 #include "cpu/cpu.h"
 
 #define BATCH_ELEMENTS 32768 /* enough to hide the cost of handing a batch out */
+#define BATCH_WEIGHT_ROWS 8  /* so that threads seldom write to one line of cells */
 
+/* One of the two kinds of job, with the function that does a range of its items. */
 typedef struct batches {
-    const kernel_set *kernels;
-    const void *job;
+    const rows_job *rows;
+    const weight_job *weight;
+    void (*run_rows)(const rows_job *job, int64_t first, int64_t end);
+    void (*run_weight)(const weight_job *job, int64_t first, int64_t end);
     int64_t items, batch_items;
 } batches;
 
-static void run_batches(const nmm_context *context, const void *job, int64_t items,
-                        int64_t item_elements, parallel_item run) {
-    if (!items) return;
-    batches b = {kernels_of(context), job, items,
-                 ceil_div(BATCH_ELEMENTS, larger(item_elements, 1))};
-    int64_t count = ceil_div(items, b.batch_items);
-    parallel_run(context, (int)smaller(parallel_threads(context), count), count, run, &b);
-}
-
-static void run_rows(void *argument, int64_t batch, int worker) {
+static void run_batch(void *argument, int64_t batch, int worker) {
     (void)worker;
     const batches *b = argument;
     int64_t first = batch * b->batch_items, end = smaller(first + b->batch_items, b->items);
-    for (int64_t row = first; row < end; row++) b->kernels->run_row(b->job, row);
+    if (b->rows) b->run_rows(b->rows, first, end);
+    else b->run_weight(b->weight, first, end);
 }
 
-static void run_weight_items(void *argument, int64_t batch, int worker) {
-    (void)worker;
-    const batches *b = argument;
-    int64_t first = batch * b->batch_items;
-    b->kernels->run_weight_items(b->job, first, smaller(first + b->batch_items, b->items));
+/* A batch is a multiple of `step` items. */
+static void run_batches(const nmm_context *context, batches b, int64_t elements, int64_t step) {
+    if (!b.items || !elements) return;
+    b.batch_items = round_up(ceil_div(BATCH_ELEMENTS, ceil_div(elements, b.items)), step);
+    parallel_run(context, parallel_threads(context), ceil_div(b.items, b.batch_items), run_batch,
+                 &b);
 }
 
 nmm_status cpu_run_rows_job(nmm_context *context, const rows_job *job, void *stream) {
     (void)stream;
-    run_batches(context, job, job->from.rows, job->from.cols, run_rows);
+    batches b = {.rows = job, .run_rows = kernels_of(context)->run_rows, .items = job->from.rows};
+    run_batches(context, b, job->from.rows * job->from.cols, 1);
     return NMM_OK;
+}
+
+/* The vector code reads bytes in runs. */
+static bool suits_vectors(const view *v) {
+    return !v->data || dtype_is_float(v->dtype) ||
+           (dtype_bits(v->dtype) == 8 && v->col_stride == 1);
 }
 
 nmm_status cpu_run_weight_job(nmm_context *context, const weight_job *job, void *stream) {
     (void)stream;
-    weight_job alone = *job;
-    alone.team = 1;
-    int64_t items = weight_job_items(job);
-    int64_t elements = job->task == TASK_FIND_FAULT ? job->dense.rows * job->dense.cols
-                                                    : job->rows * job->layout.k;
-    run_batches(context, &alone, items, elements / larger(items, 1), run_weight_items);
+    bool scans = job->task == TASK_FIND_FAULT;
+    int64_t rows = scans ? job->dense.rows : job->rows;
+    int64_t elements = rows * (scans ? job->dense.cols : job->layout.k);
+    batches b = {.weight = job, .run_weight = kernels_of(context)->run_weight_rows};
+    if (b.run_weight && suits_vectors(&job->dense) && suits_vectors(&job->codes)) {
+        b.items = job->task == TASK_PACK ? round_up(rows, BLOCK_ROWS) : rows;
+        run_batches(context, b, elements, BATCH_WEIGHT_ROWS);
+    } else {
+        b.run_weight = run_portable_items;
+        b.items = weight_job_items(job);
+        run_batches(context, b, elements, 1);
+    }
     return NMM_OK;
 }

@@ -53,12 +53,15 @@ typedef struct tile_kernels {
 } tile_kernels;
 
 typedef struct kernel_set {
-    void (*run_row)(const rows_job *job, int64_t row);
-    void (*run_weight_items)(const weight_job *job, int64_t first, int64_t end);
+    void (*run_rows)(const rows_job *job, int64_t first, int64_t end);
+    /* Does a job for some of its rows. NULL leaves all jobs to run_portable_items(). */
+    void (*run_weight_rows)(const weight_job *job, int64_t first, int64_t end);
     /* Fills the strips and the scale of one row of X. */
     void (*prepare_row)(const product *p, int64_t row);
     tile_kernels (*find_tile_kernels)(const layout *l);
 } kernel_set;
+
+void run_portable_items(const weight_job *job, int64_t first, int64_t end);
 
 extern const kernel_set generic_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 

@@ -5,6 +5,7 @@
 #define PANEL_VECTORS 2
 #define NARROW_DOT 1
 #define SIGNED_DOT 0
+#define SHUFFLES_BYTES 1
 #define TABLE_VECTORS 4
 #include "cpu/kernels/lanes.h"
 
@@ -32,6 +33,14 @@ PORTABLE words load_u16(const uint8_t *from) {
 
 PORTABLE floats load_f16(const uint8_t *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+}
+
+PORTABLE void store_f16(uint8_t *to, floats values) {
+    _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+PORTABLE cell_bytes shuffle_bytes(cell_bytes bytes, cell_bytes indices) {
+    return (cell_bytes)_mm_shuffle_epi8((__m128i)bytes, (__m128i)indices);
 }
 
 PORTABLE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }

@@ -5,6 +5,7 @@
 #define PANEL_VECTORS 4
 #define NARROW_DOT 0
 #define SIGNED_DOT 0
+#define SHUFFLES_BYTES 1
 #define TABLE_VECTORS 1
 #include "cpu/kernels/lanes.h"
 
@@ -37,6 +38,14 @@ PORTABLE words load_u16(const uint8_t *from) {
 
 PORTABLE floats load_f16(const uint8_t *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
+}
+
+PORTABLE void store_f16(uint8_t *to, floats values) {
+    _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+PORTABLE cell_bytes shuffle_bytes(cell_bytes bytes, cell_bytes indices) {
+    return (cell_bytes)_mm_shuffle_epi8((__m128i)bytes, (__m128i)indices);
 }
 
 PORTABLE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }

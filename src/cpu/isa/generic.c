@@ -3,6 +3,7 @@
 #define PANEL_VECTORS 2
 #define NARROW_DOT 1
 #define SIGNED_DOT 0
+#define SHUFFLES_BYTES 0
 #define TABLE_VECTORS 4
 #include "cpu/kernels/lanes.h"
 
@@ -28,11 +29,20 @@ PORTABLE floats load_f16(const uint8_t *from) {
     return values;
 }
 
+PORTABLE void store_f16(uint8_t *to, floats values) {
+    EACH(lane, LANES) store_float(to, DTYPE_F16, lane, values[lane]);
+}
+
+PORTABLE cell_bytes shuffle_bytes(cell_bytes bytes, cell_bytes indices) {
+    cell_bytes picked = {0};
+    EACH(i, CELL_BYTES) picked[i] = indices[i] < CELL_BYTES ? bytes[indices[i]] : 0;
+    return picked;
+}
+
 PORTABLE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 
 PORTABLE floats lesser_lanes(floats a, floats b) {
-    integers takes_a = a < b;
-    return (floats)(((integers)a & takes_a) | ((integers)b & ~takes_a));
+    return (floats)select_lanes((words)(a < b), (words)a, (words)b);
 }
 
 PORTABLE words dot(words sums, words weights, words x) {

@@ -5,6 +5,7 @@
 #define PANEL_VECTORS 4
 #define NARROW_DOT 0
 #define SIGNED_DOT 1
+#define SHUFFLES_BYTES 1
 #define TABLE_VECTORS 4
 #include "cpu/kernels/lanes.h"
 
@@ -26,12 +27,20 @@ PORTABLE floats load_f16(const uint8_t *from) {
     return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)from)));
 }
 
+PORTABLE void store_f16(uint8_t *to, floats values) {
+    vst1_u16((uint16_t *)to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)values)));
+}
+
+PORTABLE cell_bytes shuffle_bytes(cell_bytes bytes, cell_bytes indices) {
+    return (cell_bytes)vqtbl1q_u8((uint8x16_t)bytes, (uint8x16_t)indices);
+}
+
 PORTABLE floats multiply_add(floats a, floats b, floats c) {
     return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 
 PORTABLE floats lesser_lanes(floats a, floats b) {
-    return (floats)vminq_f32((float32x4_t)a, (float32x4_t)b);
+    return (floats)vminnmq_f32((float32x4_t)a, (float32x4_t)b);
 }
 
 PORTABLE words dot(words sums, words weights, words x) {

@@ -1,11 +1,7 @@
 /* Every kernel, gathered into the table that KERNEL_SET names. */
 #include "cpu/kernels/panels.h"
 #include "cpu/kernels/stream.h"
-#include "portable/weight_items.h"
-
-static void run_weight_items(const weight_job *job, int64_t first, int64_t end) {
-    for (int64_t item = first; item < end; item++) run_weight_item(job, item, 0);
-}
+#include "cpu/kernels/weights.h"
 
 #define SPECIALIZE(name, ...)                                                                      \
     static void stream_##name(const product *p, tile t) { stream((coding){__VA_ARGS__}, p, t); }   \
@@ -29,4 +25,5 @@ static tile_kernels find_tile_kernels(const layout *l) {
     return (tile_kernels){0};
 }
 
-const kernel_set KERNEL_SET = {run_row, run_weight_items, prepare_row, find_tile_kernels};
+const kernel_set KERNEL_SET = {run_rows, SHUFFLES_BYTES ? run_weight_rows : NULL, prepare_row,
+                               find_tile_kernels};

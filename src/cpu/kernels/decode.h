@@ -4,7 +4,7 @@
 #define NMM_CPU_KERNELS_DECODE_H
 
 #include "cpu/kernel_set.h"
-#include "cpu/kernels/lanes.h"
+#include "cpu/kernels/floats.h"
 
 /* What a kernel is specialized for. It is always a constant, so that tests of it cost nothing. */
 typedef struct coding {
@@ -106,10 +106,7 @@ PORTABLE floats load_scales(const layout *l, const uint8_t *block, int group, in
     if (!l->group) return splat(1.0F);
     const uint8_t *scales = block + l->scales_in_block;
     if (l->scale_rows > 1) return splat(load_float(scales, l->scale_dtype, 0));
-    int64_t slot = group * BLOCK_ROWS + first_row;
-    if (l->scale_dtype == DTYPE_F16) return load_f16(scales + 2 * slot);
-    if (l->scale_dtype == DTYPE_BF16) return (floats)(load_u16(scales + 2 * slot) << 16);
-    return (floats)load_words(scales + 4 * slot);
+    return load_floats(scales, l->scale_dtype, group * BLOCK_ROWS + first_row);
 }
 
 /* A code at bit b of a mantissa, under the exponent of 2^(23 - b), makes the float 2^(23 - b) +

@@ -7,6 +7,7 @@
  *   PANEL_VECTORS  across a panel; the micro-kernel keeps six times as many sums in registers
  *   NARROW_DOT     dot() keeps 16-bit sums, which hold one chunk of 4-bit weights and no more
  *   SIGNED_DOT     dot() reads weights as signed bytes
+ *   SHUFFLES_BYTES shuffle_bytes() is one instruction; without that, weight jobs stay scalar
  *   TABLE_VECTORS  that hold a table of 16 floats
  */
 #ifndef NMM_CPU_KERNELS_LANES_H
@@ -17,18 +18,21 @@
 #define VECTOR_BYTES (4 * LANES)
 #define BLOCK_VECTORS (BLOCK_ROWS / LANES)
 
-/* Keeps the next loop from being unrolled. */
-#define ROLLED _Pragma("GCC unroll 1")
-
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t integers __attribute__((vector_size(VECTOR_BYTES)));
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t cell_bytes __attribute__((vector_size(CELL_BYTES)));
 
 PORTABLE words load_words(const void *from) {
     words loaded;
     memcpy(&loaded, from, sizeof loaded);
     return loaded;
 }
+
+PORTABLE void store_words(void *to, words stored) { memcpy(to, &stored, sizeof stored); }
+
+/* `a` where the mask is all ones, and `b` where it is zero. */
+PORTABLE words select_lanes(words mask, words a, words b) { return (a & mask) | (b & ~mask); }
 
 /* Four bytes of memory, in every lane. */
 PORTABLE words broadcast(const void *from) {
@@ -47,9 +51,13 @@ PORTABLE void load_cells(const uint8_t *from, words cell[4]);
 PORTABLE words load_u8(const uint8_t *from);
 PORTABLE words load_u16(const uint8_t *from);
 PORTABLE floats load_f16(const uint8_t *from);
+PORTABLE void store_f16(uint8_t *to, floats values);
+/* Byte i is bytes[indices[i]]. An index is below 16, or it is 128 and gives zero. */
+PORTABLE cell_bytes shuffle_bytes(cell_bytes bytes, cell_bytes indices);
 
 /* a * b + c, fused where the CPU can. */
 PORTABLE floats multiply_add(floats a, floats b, floats c);
+/* As lesser(). */
 PORTABLE floats lesser_lanes(floats a, floats b);
 
 /* Adds the four products of each lane's weight bytes and signed x bytes to its sum. */

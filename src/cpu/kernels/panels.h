@@ -20,11 +20,11 @@ PORTABLE void decode_panel(coding c, const product *p, const uint8_t *block, int
     const decoder d = make_decoder(c, p);
     int chunks = out->chunks;
     for (int first = 0; first < chunks; first += BLOCK_CHUNKS, block += l.block_bytes) {
-        ROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+        KEEP_ROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
             int first_row = (first_vector + v) * LANES;
             const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
             prefetch_share(&l, block, p->panel_cols / BLOCK_COLS, first_vector + v);
-            ROLLED for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
+            KEEP_ROLLED for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
                 floats scales = load_scales(&l, block, chunk_group(&l, chunk), first_row);
                 floats zeros = load_zeros(&l, block, chunk_group(&l, chunk), first_row);
                 if (is_integer(c)) out->scales[first + chunk][v] = scales;
@@ -66,7 +66,7 @@ PORTABLE void multiply_chunk(arithmetic a, int rows, const panel *w, int chunk, 
     int64_t count = plane_steps(a.integer), row_bytes = strip_size(a.integer);
     const words(*steps)[PANEL_VECTORS] = &w->steps[(chunk * a.planes + plane) * count];
     const uint8_t *x_words = chunk_strip(x, chunk) + chunk % BLOCK_CHUNKS * count * 4;
-    ROLLED for (int64_t first = 0; first < count; first += 8) {
+    KEEP_ROLLED for (int64_t first = 0; first < count; first += 8) {
         /* The next rows' strips follow these, and are fetched as fast as these are used. */
         EACH(line, (rows + 1) / 2) {
             int64_t used = (chunk % BLOCK_CHUNKS * count + first) * 4 * rows;
@@ -131,8 +131,8 @@ PORTABLE int panel_col_bytes(coding c) {
     return chunk_steps(c) * PANEL_VECTORS * VECTOR_BYTES / CHUNK_COLS;
 }
 
-static __attribute__((noinline)) void use_panel(const layout *l, const panel *w, strips x, int rows,
-                                                words (*sums)[PANEL_VECTORS]) {
+ROUTINE void use_panel(const layout *l, const panel *w, strips x, int rows,
+                       words (*sums)[PANEL_VECTORS]) {
     if (!multiplies_integers(l)) multiply_panel((arithmetic){false, false, 1}, l, w, x, rows, sums);
     else if (l->group) multiply_panel((arithmetic){true, true, 1}, l, w, x, rows, sums);
     else if (NARROW_DOT && l->bits == 8)

@@ -13,20 +13,10 @@ PORTABLE int64_t strip_size(bool integer) {
     return integer ? sizeof(integer_strip) : sizeof(float_strip);
 }
 
-/* Copies a part, with zeros after it. A whole part has a constant size, and needs no call. */
-PORTABLE void copy_padded(void *to, size_t to_bytes, const void *from, size_t from_bytes) {
-    if (from_bytes == to_bytes) {
-        memcpy(to, from, to_bytes);
-        return;
-    }
-    memset(to, 0, to_bytes);
-    memcpy(to, from, from_bytes);
-}
-
 static void fill_integer_strip(const product *p, const row_part *part) {
     const layout *l = p->layout;
     integer_strip *strip = (integer_strip *)strip_at(p, part->row, part->first / BLOCK_COLS);
-    copy_padded(strip->codes, sizeof strip->codes, part->codes, (size_t)part->count);
+    memcpy(strip->codes, part->codes, sizeof strip->codes);
 
     int32_t corrections[BLOCK_CHUNKS] = {0};
     int run = l->group ? dot_chunks(l) : BLOCK_CHUNKS;
@@ -50,27 +40,26 @@ static void fill_strip(const void *target, const row_part *part) {
         fill_integer_strip(p, part);
         return;
     }
-    float *values = (float *)strip_at(p, part->row, part->first / BLOCK_COLS);
-    if (!l->x_codes) {
-        copy_padded(values, sizeof(float_strip), part->values, part->count * sizeof(float));
-        return;
-    }
-    uint8_t codes[BLOCK_COLS];
-    copy_padded(codes, sizeof codes, part->codes, (size_t)part->count);
+    float *restrict values = (float *)strip_at(p, part->row, part->first / BLOCK_COLS);
+    const uint8_t *codes = part->codes;
     float scale = scales_by_part ? part->scale : 1.0F;
-    for (int i = 0; i < BLOCK_COLS; i++) values[i] = e4m3_to_float(codes[i]) * scale;
+    if (l->x_codes)
+        ACROSS(i, BLOCK_COLS) values[i] = e4m3_to_float(codes[i]) * scale;
+    else
+        EACH(v, BLOCK_COLS / LANES)
+            store_words(&values[v * LANES], load_words(&part->values[v * LANES]));
 }
 
 /* As pass_row(), for an X that is codes already. */
 static void pass_codes(const rows_job *job, int64_t row, part_sink sink, const void *target) {
     const view from = job->from;
     for (int64_t first = 0; first < from.cols; first += X_SCALE_COLS) {
-        uint8_t codes[X_SCALE_COLS];
+        uint8_t codes[X_SCALE_COLS] = {0};
         row_part part = {.row = row, .first = first, .codes = codes};
         part.count = (int)smaller(X_SCALE_COLS, from.cols - first);
         part.scale = view_float(&job->scales, row, job->scales.cols > 1 ? first / X_SCALE_COLS : 0);
         if (from.dtype != DTYPE_I4 && from.col_stride == 1)
-            part.codes = view_address(&from, row, first);
+            memcpy(codes, view_address(&from, row, first), (size_t)part.count);
         else
             for (int i = 0; i < part.count; i++) codes[i] = view_byte(&from, row, first + i);
         sink(target, &part);

@@ -3,84 +3,77 @@
 #define NMM_CPU_KERNELS_ROWS_H
 
 #include "cpu/kernel_set.h"
+#include "cpu/kernels/floats.h"
 
 #define SPAN_COLS 4096
 
-/* Calls function(dtype, ...) with a constant dtype, so that its loops vectorize. */
-#define WITH_FLOAT_DTYPE(dtype, function, ...)                                                     \
-    ((dtype) == DTYPE_F32   ? function(DTYPE_F32, __VA_ARGS__)                                     \
-     : (dtype) == DTYPE_F16 ? function(DTYPE_F16, __VA_ARGS__)                                     \
-                            : function(DTYPE_BF16, __VA_ARGS__))
-
-PORTABLE void read_floats(int dtype, const void *from, float *restrict to, int count) {
-    for (int i = 0; i < count; i++) to[i] = load_float(from, dtype, i);
-}
-
-PORTABLE void write_floats(int dtype, void *to, const float *restrict from, int count) {
-    for (int i = 0; i < count; i++) store_float(to, dtype, i, from[i]);
-}
-
-PORTABLE void butterflies(float *values, int count, int distance) {
-    for (float *low = values; low < values + count; low += 2 * (int64_t)distance) {
-        for (int i = 0; i < distance; i++) {
-            float a = low[i], b = low[i + distance];
-            low[i] = a + b;
-            low[i + distance] = a - b;
+PORTABLE void butterflies(float *values, int count, int64_t distance) {
+    for (float *low = values; low < values + count; low += 2 * distance) {
+        for (int64_t i = 0; i < distance; i += LANES) {
+            floats a = (floats)load_words(low + i), b = (floats)load_words(low + i + distance);
+            store_words(low + i, (words)(a + b));
+            store_words(low + i + distance, (words)(a - b));
         }
     }
 }
 
+/* The same, at a constant distance inside a vector. */
+PORTABLE floats butterflies_within(floats values, int distance) {
+    floats partners = {0};
+    words signs = {0};
+    EACH(lane, LANES) {
+        partners[lane] = values[lane ^ distance];
+        signs[lane] = lane & distance ? 0x80000000U : 0;
+    }
+    return partners + (floats)((words)values ^ signs);
+}
+
+/* `count` is a multiple of `size` and of LANES. */
 static void rotate(float *values, int count, int size) {
-    EACH(level, 4) {
-        if (1 << level < size) butterflies(values, count, 1 << level);
+    for (int i = 0; i < count; i += LANES) {
+        floats vector = (floats)load_words(values + i);
+        EACH(level, __builtin_ctz(LANES)) {
+            if (1 << level < size) vector = butterflies_within(vector, 1 << level);
+        }
+        store_words(values + i, (words)vector);
     }
-    for (int distance = 16; distance < size; distance *= 2) butterflies(values, count, distance);
+    for (int distance = LANES; distance < size; distance *= 2) butterflies(values, count, distance);
     float factor = hadamard_factor(size);
-    for (int i = 0; i < count; i++) values[i] *= factor;
+    for (int i = 0; i < count; i += LANES)
+        store_words(values + i, (words)((floats)load_words(values + i) * factor));
 }
 
-static void read_view(const view *v, int64_t row, int64_t first, int count, float *values) {
-    if (v->col_stride == 1)
-        WITH_FLOAT_DTYPE(v->dtype, read_floats, view_address(v, row, first), values, count);
-    else
-        for (int i = 0; i < count; i++) values[i] = view_float(v, row, first + i);
-}
-
-PORTABLE void gather_floats(int dtype, const view *v, int64_t row, const int32_t *cols,
-                            float *restrict to, int count) {
-    const uint8_t *from = view_address(v, row, 0);
-    for (int i = 0; i < count; i++) to[i] = load_float(from, dtype, cols[i] * v->col_stride);
-}
-
-/* Reads `count` columns from `first` on, gathered and rotated. */
-static void read_span(const rows_job *job, int64_t row, int64_t first, int count, float *values) {
-    const view *from = &job->from;
-    if (job->gather)
-        WITH_FLOAT_DTYPE(from->dtype, gather_floats, from, row, job->gather + first, values, count);
-    else read_view(from, row, first, count, values);
-    if (job->hadamard) rotate(values, count, job->hadamard);
-}
-
-static uint32_t largest_magnitude(const float *values, int count, uint32_t largest) {
-    for (int i = 0; i < count; i++) {
-        uint32_t magnitude = magnitude_bits(values[i]);
-        largest = magnitude > largest ? magnitude : largest;
+/* Reads the span from `first` on, gathered and rotated, with zeros up to a whole part. Returns the
+ * count with those zeros. */
+ROUTINE int read_span(const rows_job *job, int64_t row, int64_t first, int span,
+                      float *restrict values) {
+    const view from = job->from;
+    int count = (int)smaller(span, from.cols - first), padded = (int)round_up(count, X_SCALE_COLS);
+    if (job->gather) {
+        const uint8_t *data = view_address(&from, row, 0);
+        for (int i = 0; i < count; i++)
+            values[i] = load_float(data, from.dtype, job->gather[first + i] * from.col_stride);
+    } else {
+        read_floats(&from, row, first, count, values);
     }
-    return largest;
+    memset(values + count, 0, (padded - count) * sizeof *values);
+    if (job->hadamard) rotate(values, padded, job->hadamard);
+    return padded;
 }
 
-static void quantize_values(const float *restrict values, int count, float scale, int x_codes,
-                            uint8_t *restrict codes) {
-    if (!(scale > 0)) memset(codes, 0, (size_t)count);
-    else if (x_codes == DTYPE_E4M3)
-        for (int i = 0; i < count; i++) codes[i] = activation_code(values[i], scale, DTYPE_E4M3);
-    else if (x_codes == DTYPE_I8)
-        for (int i = 0; i < count; i++) codes[i] = activation_code(values[i], scale, DTYPE_I8);
-    else
-        for (int i = 0; i < count; i++) codes[i] = activation_code(values[i], scale, DTYPE_I4);
+PORTABLE void quantize_as(int x_codes, const float *values, float scale, uint8_t *codes) {
+    ACROSS(i, X_SCALE_COLS) codes[i] = activation_code(values[i], scale, x_codes);
 }
 
-/* At most X_SCALE_COLS finished columns of a row. */
+ROUTINE void quantize_part(const float *restrict values, float scale, int x_codes,
+                           uint8_t *restrict codes) {
+    if (!(scale > 0)) memset(codes, 0, X_SCALE_COLS);
+    else if (x_codes == DTYPE_E4M3) quantize_as(DTYPE_E4M3, values, scale, codes);
+    else if (x_codes == DTYPE_I8) quantize_as(DTYPE_I8, values, scale, codes);
+    else quantize_as(DTYPE_I4, values, scale, codes);
+}
+
+/* X_SCALE_COLS finished columns of a row, of which those past `count` are zeros. */
 typedef struct row_part {
     int64_t row, first;
     int count;
@@ -92,8 +85,8 @@ typedef struct row_part {
 typedef void (*part_sink)(const void *target, const row_part *part);
 
 /* Gathers, rotates and quantizes a row, and hands its parts to `sink` in order. */
-static void pass_row(const rows_job *job, int64_t row, bool scales_by_part, part_sink sink,
-                     const void *target) {
+ROUTINE void pass_row(const rows_job *job, int64_t row, bool scales_by_part, part_sink sink,
+                      const void *target) {
     int64_t cols = job->from.cols;
     int span = (int)larger(SPAN_COLS, job->hadamard);
     float values[span];
@@ -101,39 +94,33 @@ static void pass_row(const rows_job *job, int64_t row, bool scales_by_part, part
 
     bool one_scale = job->x_codes && !scales_by_part;
     uint32_t largest = 0;
-    for (int64_t first = 0; one_scale && first < cols; first += span) {
-        int count = (int)smaller(span, cols - first);
-        read_span(job, row, first, count, values);
-        largest = largest_magnitude(values, count, largest);
-    }
+    for (int64_t first = 0; one_scale && first < cols; first += span)
+        largest = largest_magnitude(values, read_span(job, row, first, span, values), largest);
 
-    for (int64_t first = 0; first < cols; first += span) {
-        int count = (int)smaller(span, cols - first);
-        if (!one_scale || cols > span) read_span(job, row, first, count, values);
-        for (int at = 0; at < count; at += X_SCALE_COLS) {
-            row_part part = {row,         first + at, (int)smaller(X_SCALE_COLS, count - at),
-                             values + at, codes,      1.0F};
-            if (job->x_codes) {
-                if (!one_scale) largest = largest_magnitude(part.values, part.count, 0);
-                part.scale = activation_scale(largest, job->x_codes, job->fixed_scale);
-                quantize_values(part.values, part.count, part.scale, job->x_codes, codes);
-            }
-            sink(target, &part);
+    for (int64_t first = 0; first < cols; first += X_SCALE_COLS) {
+        int at = (int)(first & (span - 1));
+        if (!at && (!one_scale || cols > span)) read_span(job, row, first, span, values);
+        row_part part = {row,         first, (int)smaller(X_SCALE_COLS, cols - first),
+                         values + at, codes, 1.0F};
+        if (job->x_codes) {
+            if (!one_scale) largest = largest_magnitude(part.values, X_SCALE_COLS, 0);
+            part.scale = activation_scale(largest, job->x_codes, job->fixed_scale);
+            quantize_part(part.values, part.scale, job->x_codes, codes);
         }
+        sink(target, &part);
     }
 }
 
 static void write_values(const void *target, const row_part *part) {
     const rows_job *job = target;
-    const view *to = &job->to;
-    if (!job->scatter && to->col_stride == 1) {
-        uint8_t *first = view_address(to, part->row, part->first);
-        WITH_FLOAT_DTYPE(to->dtype, write_floats, first, part->values, part->count);
+    const view to = job->to;
+    if (!job->scatter) {
+        write_floats(&to, part->row, part->first, part->count, part->values);
         return;
     }
     for (int i = 0; i < part->count; i++) {
-        int64_t col = job->scatter ? job->scatter[part->first + i] : part->first + i;
-        store_float(to->data, to->dtype, view_index(to, part->row, col), part->values[i]);
+        int64_t index = view_index(&to, part->row, job->scatter[part->first + i]);
+        store_float(to.data, to.dtype, index, part->values[i]);
     }
 }
 
@@ -142,20 +129,20 @@ static void write_codes(const void *target, const row_part *part) {
     int64_t scale_col = job->scales.cols > 1 ? part->first / X_SCALE_COLS : 0;
     *(float *)view_address(&job->scales, part->row, scale_col) = part->scale;
 
-    uint8_t *restrict to = view_address(&job->to, part->row, part->first);
-    const uint8_t *codes = part->codes;
-    int64_t count = part->count;
+    uint8_t *to = view_address(&job->to, part->row, part->first), pairs[X_SCALE_COLS / 2];
     if (job->to.dtype != DTYPE_I4) {
-        memcpy(to, codes, (size_t)count);
+        memcpy(to, part->codes, (size_t)part->count);
         return;
     }
-    for (int64_t i = 0; i < count / 2; i++)
-        to[i] = (uint8_t)((codes[2 * i] & 15) | codes[2 * i + 1] << 4);
-    if (count % 2) to[count / 2] = codes[count - 1] & 15;
+    ACROSS(i, X_SCALE_COLS / 2) {
+        pairs[i] = (uint8_t)((part->codes[2 * i] & 15) | part->codes[2 * i + 1] << 4);
+    }
+    memcpy(to, pairs, (size_t)ceil_div(part->count, 2));
 }
 
-static void run_row(const rows_job *job, int64_t row) {
-    pass_row(job, row, job->scales.cols > 1, job->x_codes ? write_codes : write_values, job);
+static void run_rows(const rows_job *job, int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; row++)
+        pass_row(job, row, job->scales.cols > 1, job->x_codes ? write_codes : write_values, job);
 }
 
 #endif

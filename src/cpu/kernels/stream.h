@@ -43,7 +43,7 @@ PORTABLE void stream_floats(coding c, int rows, const layout *l, const decoder *
         words partial[STREAM_M][MAX_CHAINS];
         EACH(row, rows)
             EACH(i, MAX_CHAINS) partial[row][i] = (words){0};
-        ROLLED for (int i = 0; i < group_chunks(l); i++)
+        KEEP_ROLLED for (int i = 0; i < group_chunks(l); i++)
             stream_chunk(c, rows, d, cells, chunk++, zeros, x, partial);
         floats scales = load_scales(l, block, group, first_row);
         EACH(row, rows) {
@@ -63,7 +63,7 @@ PORTABLE void stream_integers(coding c, int rows, bool grouped, const layout *l,
         words partial[STREAM_M][MAX_CHAINS];
         EACH(row, rows)
             EACH(i, MAX_CHAINS) partial[row][i] = (words){0};
-        ROLLED for (int i = 0; i < run; i++)
+        KEEP_ROLLED for (int i = 0; i < run; i++)
             stream_chunk(c, rows, d, cells, chunk + i, (floats){0}, x, partial);
         floats scales = {0};
         if (grouped) scales = load_scales(l, block, chunk_group(l, chunk), first_row);
@@ -84,7 +84,7 @@ PORTABLE void stream_rows(coding c, int rows, const product *p, tile t, words *s
     for (int64_t col_block = 0; col_block < l.col_blocks; col_block++) {
         const uint8_t *block = block_at(p, t.row_block, col_block);
         const uint8_t *x = strip_at(p, t.first_m, col_block);
-        ROLLED for (int v = 0; v < BLOCK_VECTORS; v++) {
+        KEEP_ROLLED for (int v = 0; v < BLOCK_VECTORS; v++) {
             prefetch_share(&l, block, STREAM_BLOCKS_AHEAD, v);
             /* Hides that X repeats, or the compiler would copy its broadcasts to the stack. */
             __asm__("" : "+r"(x));
