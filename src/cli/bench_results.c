@@ -11,11 +11,11 @@
 #define H100_16_BIT_OPS_PER_US 816e6
 #define H100_8_BIT_OPS_PER_US 1665e6
 
-const column bench_columns[BENCH_COLUMNS] = {{"scheme", "scheme", -12},
+const column bench_columns[BENCH_COLUMNS] = {{"scheme", "scheme", -14},
                                              {"M", "M", 5},
                                              {"N", "N", 6},
                                              {"K", "K", 6},
-                                             {"config", "config", -25},
+                                             {"config", "config", -31},
                                              {"us", "us", 9},
                                              {"TB/s", "tb_per_s", 6},
                                              {"TOP/s", "top_per_s", 8},
@@ -97,7 +97,7 @@ static int64_t next_m(const shape_list *shapes, int64_t m) {
 }
 
 void print_means(const settings *s, const bench_item *items) {
-    static const column columns[] = {{"scheme", "", -12}, {"M", "", 5},      {"shapes", "", 6},
+    static const column columns[] = {{"scheme", "", -14}, {"M", "", 5},      {"shapes", "", 6},
                                      {"us", "", 9},       {"floor%", "", 6}, {"speedup", "", 7},
                                      {"+pass us", "", 9}, {"speedup", "", 7}};
     const shape_list *shapes = &s->shapes;

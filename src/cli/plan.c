@@ -3,7 +3,7 @@
 
 static const column columns[] = {
     {"scheme", "scheme", -16}, {"M", "M", 6},        {"N", "N", 6}, {"K", "K", 6},
-    {"config", "config", -28}, {"why", "reason", -1}};
+    {"config", "config", -31}, {"why", "reason", -1}};
 
 static nmm_status plan(settings *s, nmm_context *device, table *out) {
     if (wants_best(s)) return REFUSE("plan times nothing; nibblemm bench --config best does");
