@@ -6,6 +6,7 @@
 #define NARROW_DOT 1
 #define SIGNED_DOT 0
 #define SHUFFLES_BYTES 1
+#define VECTOR_REGISTER "x"
 #define TABLE_VECTORS 4
 #include "cpu/kernels/lanes.h"
 
@@ -48,9 +49,7 @@ PORTABLE floats lesser_lanes(floats a, floats b) { return _mm256_min_ps(a, b); }
 
 PORTABLE words dot(words sums, words weights, words x) {
     __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
-    sums = (words)_mm256_add_epi16((__m256i)sums, pairs);
-    __asm__("" : "+x"(sums)); /* or the compiler regroups the sums, and runs out of registers */
-    return sums;
+    return (words)_mm256_add_epi16((__m256i)sums, pairs);
 }
 
 PORTABLE words widen_sums(words sums, int factor) {
@@ -68,21 +67,19 @@ PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]) {
 
 /* Looks up each byte of the entries apart, and interleaves them. That transposes every 4 by 4
  * bytes, so the codes are transposed first. */
-PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, floats values[8]) {
+PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]) {
     __m128i transpose = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
     nibbles = (words)_mm256_shuffle_epi8((__m256i)nibbles, _mm256_set_m128i(transpose, transpose));
-    EACH(high, 2) {
-        __m256i codes = (__m256i)(nibbles >> 4 * high & 0x0F0F0F0F), bytes[4];
-        EACH(b, 4) bytes[b] = _mm256_shuffle_epi8((__m256i)table[b], codes);
-        __m256i lower = _mm256_unpacklo_epi8(bytes[0], bytes[1]);
-        __m256i upper = _mm256_unpacklo_epi8(bytes[2], bytes[3]);
-        values[high] = (floats)_mm256_unpacklo_epi16(lower, upper);
-        values[high + 2] = (floats)_mm256_unpackhi_epi16(lower, upper);
-        lower = _mm256_unpackhi_epi8(bytes[0], bytes[1]);
-        upper = _mm256_unpackhi_epi8(bytes[2], bytes[3]);
-        values[high + 4] = (floats)_mm256_unpacklo_epi16(lower, upper);
-        values[high + 6] = (floats)_mm256_unpackhi_epi16(lower, upper);
-    }
+    __m256i codes = (__m256i)(nibbles >> 4 * high & 0x0F0F0F0F), bytes[4];
+    EACH(b, 4) bytes[b] = _mm256_shuffle_epi8((__m256i)table[b], codes);
+    __m256i lower = _mm256_unpacklo_epi8(bytes[0], bytes[1]);
+    __m256i upper = _mm256_unpacklo_epi8(bytes[2], bytes[3]);
+    values[0] = (floats)_mm256_unpacklo_epi16(lower, upper);
+    values[1] = (floats)_mm256_unpackhi_epi16(lower, upper);
+    lower = _mm256_unpackhi_epi8(bytes[0], bytes[1]);
+    upper = _mm256_unpackhi_epi8(bytes[2], bytes[3]);
+    values[2] = (floats)_mm256_unpacklo_epi16(lower, upper);
+    values[3] = (floats)_mm256_unpackhi_epi16(lower, upper);
 }
 
 /* Single loads, since the gather instructions are slower on many CPUs. */

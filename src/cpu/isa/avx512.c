@@ -6,6 +6,7 @@
 #define NARROW_DOT 0
 #define SIGNED_DOT 0
 #define SHUFFLES_BYTES 1
+#define VECTOR_REGISTER "v"
 #define TABLE_VECTORS 1
 #include "cpu/kernels/lanes.h"
 
@@ -62,8 +63,10 @@ PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]) {
 }
 
 /* The permutation reads only the low four bits of an index. */
-PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, floats values[8]) {
-    EACH(i, 8) values[i] = _mm512_permutexvar_ps((__m512i)(nibbles >> 4 * i), (__m512)table[0]);
+PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]) {
+    EACH(i, 4)
+        values[i] =
+            _mm512_permutexvar_ps((__m512i)(nibbles >> (8 * i + 4 * high)), (__m512)table[0]);
 }
 
 PORTABLE void gather_pairs(const float *pairs, words indices, int byte, floats values[2]) {

@@ -5,6 +5,9 @@
 #define SIGNED_DOT 0
 #define SHUFFLES_BYTES 0
 #define TABLE_VECTORS 4
+#ifdef __x86_64__
+#define VECTOR_REGISTER "x"
+#endif
 #include "cpu/kernels/lanes.h"
 
 typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
@@ -59,10 +62,10 @@ PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]) {
     memcpy(table, entries, 16 * sizeof *entries);
 }
 
-PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, floats values[8]) {
+PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]) {
     const uint32_t *entries = (const uint32_t *)table;
-    EACH(i, 8) {
-        words codes = nibbles >> 4 * i & 15;
+    EACH(i, 4) {
+        words codes = nibbles >> (8 * i + 4 * high) & 15;
         values[i] = (floats)(words){entries[codes[0]], entries[codes[1]], entries[codes[2]],
                                     entries[codes[3]]};
     }

@@ -6,6 +6,7 @@
 #define NARROW_DOT 0
 #define SIGNED_DOT 1
 #define SHUFFLES_BYTES 1
+#define VECTOR_REGISTER "w"
 #define TABLE_VECTORS 4
 #include "cpu/kernels/lanes.h"
 
@@ -54,11 +55,11 @@ PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]) {
 }
 
 /* Code c becomes the byte indices 4c to 4c + 3 in the table's 64 bytes. */
-PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, floats values[8]) {
+PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]) {
     uint8x16x4_t bytes;
     EACH(i, 4) bytes.val[i] = (uint8x16_t)table[i];
-    EACH(i, 8) {
-        words index = (nibbles >> 4 * i & 15) * 0x04040404 + 0x03020100;
+    EACH(i, 4) {
+        words index = (nibbles >> (8 * i + 4 * high) & 15) * 0x04040404 + 0x03020100;
         values[i] = (floats)vqtbl4q_u8(bytes, (uint8x16_t)index);
     }
 }

@@ -33,12 +33,16 @@ PORTABLE int plane_factor(int plane) { return plane ? 16 : 1; }
 PORTABLE int plane_steps(bool integer) { return integer ? CHUNK_COLS / 4 : CHUNK_COLS; }
 PORTABLE int chunk_steps(coding c) { return planes(c) * plane_steps(is_integer(c)); }
 PORTABLE int chunk_cells(coding c) { return c.bytes ? 2 : 1; }
-PORTABLE int word_steps(coding c) { return chunk_steps(c) / chunk_cells(c) / 4; }
 
-/* Which of its chunk's steps is number `i` of those that a word gives. */
-PORTABLE int step_of(coding c, int cell, int word, int i) {
+/* A word is decoded in parts of at most four steps, since registers are few. */
+PORTABLE int word_parts(coding c) { return c.bytes || is_integer(c) ? 1 : 2; }
+PORTABLE int part_steps(coding c) { return chunk_steps(c) / chunk_cells(c) / 4 / word_parts(c); }
+
+/* Which of its chunk's steps is number `i` of those that a part gives. */
+PORTABLE int step_of(coding c, int cell, int word, int part, int i) {
     if (is_integer(c)) return c.bytes ? 4 * cell + word + i * plane_steps(true) : word + 4 * i;
-    return c.bytes ? 16 * cell + byte_column(c.order, word, i) : nibble_column(c.order, word, i);
+    if (c.bytes) return 16 * cell + byte_column(c.order, word, i);
+    return nibble_column(c.order, word, c.values == VALUES_TABLE ? 2 * i + part : 4 * part + i);
 }
 
 /* By how much an integer weight is too large when dot() meets it. */
@@ -128,33 +132,34 @@ PORTABLE floats e4m3_value(words word, int i) {
     return (floats)((words)lesser_lanes(as_normal, as_subnormal) | (top & 0x80000000U));
 }
 
-PORTABLE void pair_values(const decoder *d, words word, floats values[8]) {
+PORTABLE void pair_values(const decoder *d, words word, int part, floats values[4]) {
     uint32_t mask = ((1U << d->bits) - 1) * 0x01010101U;
     words indices = (word & mask) << d->bits | (word >> 4 & mask);
-    EACH(i, 4) gather_pairs(d->pairs, indices, i, &values[2 * i]);
+    EACH(i, 2) gather_pairs(d->pairs, indices, 2 * part + i, &values[2 * i]);
 }
 
-/* The word_steps() steps of one word, before any scale. */
-PORTABLE void decode_word(coding c, const decoder *d, words word, floats zeros, words steps[8]) {
-    floats values[8];
+/* The part_steps() steps of one part of a word, before any scale. */
+PORTABLE void decode_part(coding c, const decoder *d, words word, int part, floats zeros,
+                          words steps[4]) {
     if (is_integer(c)) {
         if (!c.bytes || !SIGNED_DOT) word ^= c.bytes ? 0x80808080U : 0x88888888U;
-        steps[0] = word_steps(c) == 1 ? word : word & 0x0F0F0F0FU;
+        steps[0] = part_steps(c) == 1 ? word : word & 0x0F0F0F0FU;
         steps[1] = word >> 4 & 0x0F0F0F0FU;
         return;
     }
-    if (c.values == VALUES_TABLE) look_up(d->table, word, values);
-    else if (c.values == VALUES_PAIRS) pair_values(d, word, values);
+    floats values[4];
+    if (c.values == VALUES_TABLE) look_up(d->table, word, part, values);
+    else if (c.values == VALUES_PAIRS) pair_values(d, word, part, values);
     else if (c.values == VALUES_E4M3)
         EACH(i, 4) values[i] = e4m3_value(word, i);
     else
-        EACH(i, word_steps(c)) values[i] = uniform_value(c, d, word, i, zeros);
-    EACH(i, word_steps(c)) steps[i] = (words)values[i];
+        EACH(i, 4) values[i] = uniform_value(c, d, word, 4 * part + i, zeros);
+    EACH(i, 4) steps[i] = (words)values[i];
 }
 
 PORTABLE words multiply_step(bool integer, words sums, words step, words x) {
-    return integer ? dot(sums, step, x)
-                   : (words)multiply_add((floats)step, (floats)x, (floats)sums);
+    if (integer) return in_register(dot(sums, step, x));
+    return in_register((words)multiply_add((floats)step, (floats)x, (floats)sums));
 }
 
 PORTABLE const uint8_t *block_at(const product *p, int64_t row_block, int64_t col_block) {
@@ -163,15 +168,24 @@ PORTABLE const uint8_t *block_at(const product *p, int64_t row_block, int64_t co
 
 #define LINE_BYTES 64
 
-/* Asks for the share of a later block that falls to one vector of rows. Hardware would not find the
- * pattern, as a block is read with a stride. A prefetch past the weight's end is harmless. */
-PORTABLE void prefetch_share(const layout *l, const uint8_t *block, int64_t blocks_ahead,
-                             int vector) {
-    int share = (l->block_bytes + BLOCK_VECTORS - 1) / BLOCK_VECTORS;
-    uintptr_t first =
-        (uintptr_t)block + (uintptr_t)(blocks_ahead * l->block_bytes + vector * share);
-    for (int at = 0; at < share; at += LINE_BYTES)
-        __builtin_prefetch((const void *)(first + at)); // NOLINT(performance-no-int-to-ptr)
+/* Weights that will be needed soon. Hardware would fetch them late, as a block is read with a
+ * stride. They may lie past the weight's end, which a prefetch does not mind. */
+typedef struct lookahead {
+    uintptr_t at, end;
+} lookahead;
+
+PORTABLE void prefetch_lines(lookahead *ahead, int lines) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    EACH(i, lines) __builtin_prefetch((const void *)(ahead->at + i * LINE_BYTES));
+    ahead->at += lines * LINE_BYTES;
+}
+
+PORTABLE void prefetch_some(lookahead *ahead, int lines) {
+    if (ahead->at < ahead->end) prefetch_lines(ahead, lines);
+}
+
+PORTABLE void prefetch_rest(lookahead *ahead) {
+    while (ahead->at < ahead->end) prefetch_lines(ahead, 1);
 }
 
 #endif

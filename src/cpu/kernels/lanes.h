@@ -8,6 +8,7 @@
  *   NARROW_DOT     dot() keeps 16-bit sums, which hold one chunk of 4-bit weights and no more
  *   SIGNED_DOT     dot() reads weights as signed bytes
  *   SHUFFLES_BYTES shuffle_bytes() is one instruction; without that, weight jobs stay scalar
+ *   VECTOR_REGISTER optional: the asm constraint of a vector register
  *   TABLE_VECTORS  that hold a table of 16 floats
  */
 #ifndef NMM_CPU_KERNELS_LANES_H
@@ -33,6 +34,20 @@ PORTABLE void store_words(void *to, words stored) { memcpy(to, &stored, sizeof s
 
 /* `a` where the mask is all ones, and `b` where it is zero. */
 PORTABLE words select_lanes(words mask, words a, words b) { return (a & mask) | (b & ~mask); }
+
+/* Left alone, compilers regroup sums and postpone their steps until the registers run out. */
+PORTABLE words in_register(words sums) {
+#ifdef VECTOR_REGISTER
+    __asm__ volatile("" : "+" VECTOR_REGISTER(sums));
+#endif
+    return sums;
+}
+
+/* Hides where a pointer came from, so that offsets from it stay constants in their instructions. */
+PORTABLE const uint8_t *opaque(const uint8_t *pointer) {
+    __asm__ volatile("" : "+r"(pointer));
+    return pointer;
+}
 
 /* Four bytes of memory, in every lane. */
 PORTABLE words broadcast(const void *from) {
@@ -67,8 +82,8 @@ PORTABLE words widen_sums(words sums, int factor);
 
 /* Puts a table in the form that look_up() reads. */
 PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]);
-/* values[i] is the entry that nibble i of each lane picks. */
-PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, floats values[8]);
+/* values[i] is the entry that the low or the high nibble of byte i of each lane picks. */
+PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]);
 /* The two floats of the pair that byte `byte` of each lane picks. */
 PORTABLE void gather_pairs(const float *pairs, words indices, int byte, floats values[2]);
 

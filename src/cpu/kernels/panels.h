@@ -13,6 +13,23 @@ typedef struct panel {
     int chunks;
 } panel;
 
+/* Writes one vector of each of a chunk's steps. */
+PORTABLE void decode_steps(coding c, const decoder *d, const uint8_t *cells, int chunk,
+                           floats zeros, floats scales, words *to) {
+    EACH(cell, chunk_cells(c)) {
+        words loaded[4], steps[4];
+        load_chunk_cell(c, d, cells, chunk, cell, loaded);
+        EACH(word, 4)
+            EACH(part, word_parts(c)) {
+                decode_part(c, d, loaded[word], part, zeros, steps);
+                EACH(i, part_steps(c)) {
+                    to[step_of(c, cell, word, part, i) * PANEL_VECTORS] =
+                        is_integer(c) ? steps[i] : (words)((floats)steps[i] * scales);
+                }
+            }
+    }
+}
+
 /* Decodes the rows from `first_vector` on, from `block` on. */
 PORTABLE void decode_panel(coding c, const product *p, const uint8_t *block, int first_vector,
                            panel *out) {
@@ -23,23 +40,12 @@ PORTABLE void decode_panel(coding c, const product *p, const uint8_t *block, int
         KEEP_ROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
             int first_row = (first_vector + v) * LANES;
             const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
-            prefetch_share(&l, block, p->panel_cols / BLOCK_COLS, first_vector + v);
             KEEP_ROLLED for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
-                floats scales = load_scales(&l, block, chunk_group(&l, chunk), first_row);
-                floats zeros = load_zeros(&l, block, chunk_group(&l, chunk), first_row);
+                int group = chunk_group(&l, chunk);
+                floats scales = load_scales(&l, block, group, first_row);
                 if (is_integer(c)) out->scales[first + chunk][v] = scales;
-                words(*to)[PANEL_VECTORS] = &out->steps[(int64_t)(first + chunk) * chunk_steps(c)];
-                EACH(cell, chunk_cells(c)) {
-                    words loaded[4], steps[8];
-                    load_chunk_cell(c, &d, cells, chunk, cell, loaded);
-                    EACH(word, 4) {
-                        decode_word(c, &d, loaded[word], zeros, steps);
-                        EACH(i, word_steps(c)) {
-                            to[step_of(c, cell, word, i)][v] =
-                                is_integer(c) ? steps[i] : (words)((floats)steps[i] * scales);
-                        }
-                    }
-                }
+                decode_steps(c, &d, cells, chunk, load_zeros(&l, block, group, first_row), scales,
+                             &out->steps[(first + chunk) * chunk_steps(c)][v]);
             }
         }
     }
@@ -57,87 +63,104 @@ typedef struct strips {
     int64_t block_stride;
 } strips;
 
-PORTABLE const uint8_t *chunk_strip(strips x, int chunk) {
+/* The strip, of the first row, that holds a chunk of the panel. */
+PORTABLE const uint8_t *chunk_strip(strips x, uint64_t chunk) {
     return x.first + chunk / BLOCK_CHUNKS * x.block_stride;
 }
 
-PORTABLE void multiply_chunk(arithmetic a, int rows, const panel *w, int chunk, int plane, strips x,
-                             words partial[][PANEL_VECTORS]) {
+#define BURST_STEPS 8
+
+PORTABLE void multiply_chunk(arithmetic a, int rows, const words (*steps)[PANEL_VECTORS], strips x,
+                             uint64_t chunk, lookahead *ahead, words partial[][PANEL_VECTORS]) {
     int64_t count = plane_steps(a.integer), row_bytes = strip_size(a.integer);
-    const words(*steps)[PANEL_VECTORS] = &w->steps[(chunk * a.planes + plane) * count];
-    const uint8_t *x_words = chunk_strip(x, chunk) + chunk % BLOCK_CHUNKS * count * 4;
-    KEEP_ROLLED for (int64_t first = 0; first < count; first += 8) {
+    const uint8_t *strip = chunk_strip(x, chunk);
+    uint64_t first = chunk % BLOCK_CHUNKS * count;
+    KEEP_ROLLED
+    for (int burst = 0; burst < count / BURST_STEPS; burst++) {
         /* The next rows' strips follow these, and are fetched as fast as these are used. */
-        EACH(line, (rows + 1) / 2) {
-            int64_t used = (chunk % BLOCK_CHUNKS * count + first) * 4 * rows;
-            __builtin_prefetch(chunk_strip(x, chunk) + rows * row_bytes + used + line * LINE_BYTES);
-        }
-        EACH(i, 8)
+        const uint8_t *next = opaque(strip + rows * (row_bytes + 4 * first));
+        EACH(line, (rows + 1) / 2) __builtin_prefetch(next + line * LINE_BYTES);
+        prefetch_some(ahead, a.integer ? 2 : 1);
+
+        const uint8_t *x_words = opaque(strip + 4 * first);
+        EACH(i, BURST_STEPS)
             EACH(row, rows) {
-                words x_lanes = broadcast(x_words + row * row_bytes + 4 * (first + i));
+                words x_lanes = broadcast(x_words + row * row_bytes + 4 * i);
                 EACH(v, PANEL_VECTORS) {
                     partial[row][v] =
-                        multiply_step(a.integer, partial[row][v], steps[first + i][v], x_lanes);
+                        multiply_step(a.integer, partial[row][v], steps[i][v], x_lanes);
                 }
             }
+        first += BURST_STEPS;
+        steps += BURST_STEPS;
     }
 }
 
-/* Adds the panel's products with `rows` rows of X to their sums, `run` chunks at a time. */
+/* Adds the sums of a run of chunks to those of the tile. */
+PORTABLE void add_run(arithmetic a, int rows, const panel *w, strips x, uint64_t chunk, int plane,
+                      words partial[][PANEL_VECTORS], words (*sums)[PANEL_VECTORS]) {
+    const integer_strip *strip = (const integer_strip *)chunk_strip(x, chunk);
+    EACH(row, rows)
+        EACH(v, PANEL_VECTORS) {
+            words *sum = &sums[row][v];
+            if (!a.integer) {
+                *sum = (words)((floats)*sum + (floats)partial[row][v]);
+            } else if (!a.grouped) {
+                *sum += widen_sums(partial[row][v], plane_factor(plane));
+            } else {
+                words exact = widen_sums(partial[row][v], 1) +
+                              broadcast(&strip[row].corrections[chunk % BLOCK_CHUNKS]);
+                *sum = (words)multiply_add(to_floats(exact), w->scales[chunk][v], (floats)*sum);
+            }
+        }
+    __asm__("" ::: "memory"); /* sums kept in registers across runs would only be spilled */
+}
+
+/* Multiplies the panel with `rows` rows of X, `run` chunks at a time. */
 PORTABLE void micro_kernel(arithmetic a, int rows, const panel *w, int run, strips x,
-                           words (*sums)[PANEL_VECTORS]) {
-    for (int first = 0; first < w->chunks; first += run) {
-        EACH(plane, a.planes) {
+                           lookahead *ahead, words (*sums)[PANEL_VECTORS]) {
+    const words(*steps)[PANEL_VECTORS] = w->steps;
+    for (uint64_t first = 0, chunks = w->chunks; first < chunks; first += run) {
+        KEEP_ROLLED
+        for (int plane = 0; plane < a.planes; plane++) {
             words partial[MICRO_M][PANEL_VECTORS];
             EACH(row, rows)
                 EACH(v, PANEL_VECTORS) partial[row][v] = (words){0};
-            for (int chunk = first; chunk < first + run; chunk++)
-                multiply_chunk(a, rows, w, chunk, plane, x, partial);
-            const integer_strip *strip = (const integer_strip *)chunk_strip(x, first);
-            EACH(row, rows)
-                EACH(v, PANEL_VECTORS) {
-                    words *sum = &sums[row][v];
-                    if (!a.integer) {
-                        *sum = (words)((floats)*sum + (floats)partial[row][v]);
-                        continue;
-                    }
-                    words wide = widen_sums(partial[row][v], plane_factor(plane));
-                    if (!a.grouped) {
-                        *sum += wide;
-                        continue;
-                    }
-                    wide += broadcast(&strip[row].corrections[first % BLOCK_CHUNKS]);
-                    *sum = (words)multiply_add(to_floats(wide), w->scales[first][v], (floats)*sum);
-                }
-            /* Sums kept in registers across runs would only be spilled. */
-            __asm__("" ::: "memory");
+            int done = 0;
+            do {
+                multiply_chunk(a, rows, steps, x, first + done, ahead, partial);
+                steps += plane_steps(a.integer);
+            } while (++done < run);
+            add_run(a, rows, w, x, first, plane, partial, sums);
         }
     }
 }
 
 PORTABLE void multiply_panel(arithmetic a, const layout *l, const panel *w, strips x, int rows,
-                             words (*sums)[PANEL_VECTORS]) {
+                             lookahead ahead, words (*sums)[PANEL_VECTORS]) {
     int run = a.integer && (a.grouped || NARROW_DOT) ? dot_chunks(l) : w->chunks;
     for (; rows >= MICRO_M; rows -= MICRO_M, sums += MICRO_M) {
-        micro_kernel(a, MICRO_M, w, run, x, sums);
+        micro_kernel(a, MICRO_M, w, run, x, &ahead, sums);
         x.first += MICRO_M * strip_size(a.integer);
     }
     EACH(i, MICRO_M - 1) {
-        if (rows == i + 1) micro_kernel(a, i + 1, w, run, x, sums);
+        if (rows == i + 1) micro_kernel(a, i + 1, w, run, x, &ahead, sums);
     }
+    prefetch_rest(&ahead);
 }
 
 PORTABLE int panel_col_bytes(coding c) {
     return chunk_steps(c) * PANEL_VECTORS * VECTOR_BYTES / CHUNK_COLS;
 }
 
-ROUTINE void use_panel(const layout *l, const panel *w, strips x, int rows,
+ROUTINE void use_panel(const layout *l, const panel *w, strips x, int rows, lookahead ahead,
                        words (*sums)[PANEL_VECTORS]) {
-    if (!multiplies_integers(l)) multiply_panel((arithmetic){false, false, 1}, l, w, x, rows, sums);
-    else if (l->group) multiply_panel((arithmetic){true, true, 1}, l, w, x, rows, sums);
+    if (!multiplies_integers(l))
+        multiply_panel((arithmetic){false, false, 1}, l, w, x, rows, ahead, sums);
+    else if (l->group) multiply_panel((arithmetic){true, true, 1}, l, w, x, rows, ahead, sums);
     else if (NARROW_DOT && l->bits == 8)
-        multiply_panel((arithmetic){true, false, 2}, l, w, x, rows, sums);
-    else multiply_panel((arithmetic){true, false, 1}, l, w, x, rows, sums);
+        multiply_panel((arithmetic){true, false, 2}, l, w, x, rows, ahead, sums);
+    else multiply_panel((arithmetic){true, false, 1}, l, w, x, rows, ahead, sums);
 }
 
 typedef void (*panel_decoder)(const product *p, const uint8_t *block, int first_vector, panel *out);
@@ -153,9 +176,14 @@ static void run_panels(panel_decoder decode, const product *p, tile t) {
         strips x = {strip_at(p, t.first_m, col_block), p->y.rows * strip_bytes(l)};
         w.chunks = (int)ceil_div(smaller(p->panel_cols, l->k - col), CHUNK_COLS);
         if (multiplies_integers(l) && l->group) w.chunks = (int)round_up(w.chunks, dot_chunks(l));
+        /* While a panel is multiplied, its share of the next columns' blocks is fetched. */
+        const uint8_t *block = block_at(p, t.row_block, col_block);
+        uintptr_t bytes = ceil_div(w.chunks, BLOCK_CHUNKS) * l->block_bytes;
+        uintptr_t share = (uintptr_t)p->panel_cols / BLOCK_COLS * l->block_bytes / BLOCK_PANELS;
         for (int i = 0; i < ceil_div(weight_rows, (int64_t)PANEL_VECTORS * LANES); i++) {
-            decode(p, block_at(p, t.row_block, col_block), i * PANEL_VECTORS, &w);
-            use_panel(l, &w, x, t.rows, sums[i]);
+            uintptr_t next = (uintptr_t)block + bytes + i * share;
+            decode(p, block, i * PANEL_VECTORS, &w);
+            use_panel(l, &w, x, t.rows, (lookahead){next, next + share}, sums[i]);
         }
     }
     finish_tile(p, t, &sums[0][0][0]);

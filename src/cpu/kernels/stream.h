@@ -4,12 +4,12 @@
 
 #include "cpu/kernels/finish.h"
 
-#define STREAM_BLOCKS_AHEAD 1
 #define MAX_CHAINS 4
 
 /* The sums that a row keeps apart: planes must be, and others hide a multiplier's latency. */
 PORTABLE int chains(coding c, int rows) {
     if (is_integer(c) && NARROW_DOT) return planes(c);
+    if (c.values != VALUES_UNIFORM && LANES < 16) return 2; /* decoding hides the rest */
     return rows == 1 ? MAX_CHAINS : 2;
 }
 
@@ -17,20 +17,21 @@ PORTABLE int chains(coding c, int rows) {
 PORTABLE void stream_chunk(coding c, int rows, const decoder *d, const uint8_t *cells, int chunk,
                            floats zeros, const uint8_t *x, words partial[][MAX_CHAINS]) {
     int steps_in_plane = plane_steps(is_integer(c));
-    x += (int64_t)chunk * steps_in_plane * 4;
+    x = opaque(x + (int64_t)chunk * steps_in_plane * 4);
     EACH(cell, chunk_cells(c)) {
-        words loaded[4], steps[8];
+        words loaded[4], steps[4];
         load_chunk_cell(c, d, cells, chunk, cell, loaded);
-        EACH(word, 4) {
-            decode_word(c, d, loaded[word], zeros, steps);
-            EACH(i, word_steps(c))
-                EACH(row, rows) {
-                    int64_t x_word = step_of(c, cell, word, i) % steps_in_plane;
-                    words *sum = &partial[row][(word * word_steps(c) + i) % chains(c, rows)];
-                    words x_lanes = broadcast(x + row * strip_size(is_integer(c)) + 4 * x_word);
-                    *sum = multiply_step(is_integer(c), *sum, steps[i], x_lanes);
-                }
-        }
+        EACH(word, 4)
+            EACH(part, word_parts(c)) {
+                decode_part(c, d, loaded[word], part, zeros, steps);
+                EACH(i, part_steps(c))
+                    EACH(row, rows) {
+                        int64_t x_word = step_of(c, cell, word, part, i) % steps_in_plane;
+                        words *sum = &partial[row][(word * part_steps(c) + i) % chains(c, rows)];
+                        words x_lanes = broadcast(x + row * strip_size(is_integer(c)) + 4 * x_word);
+                        *sum = multiply_step(is_integer(c), *sum, steps[i], x_lanes);
+                    }
+            }
     }
 }
 
@@ -47,8 +48,8 @@ PORTABLE void stream_floats(coding c, int rows, const layout *l, const decoder *
             stream_chunk(c, rows, d, cells, chunk++, zeros, x, partial);
         floats scales = load_scales(l, block, group, first_row);
         EACH(row, rows) {
-            floats sum = (floats)partial[row][0] + (floats)partial[row][1];
-            if (rows == 1) sum += (floats)partial[row][2] + (floats)partial[row][3];
+            floats sum = (floats)partial[row][0];
+            EACH(i, chains(c, rows) - 1) sum += (floats)partial[row][i + 1];
             totals[row] = (words)multiply_add(sum, scales, (floats)totals[row]);
         }
     }
@@ -81,13 +82,14 @@ PORTABLE void stream_integers(coding c, int rows, bool grouped, const layout *l,
 PORTABLE void stream_rows(coding c, int rows, const product *p, tile t, words *sums) {
     const layout l = *p->layout;
     const decoder d = make_decoder(c, p);
+    uintptr_t start = (uintptr_t)block_at(p, t.row_block, 1);
+    lookahead ahead = {start, start};
     for (int64_t col_block = 0; col_block < l.col_blocks; col_block++) {
         const uint8_t *block = block_at(p, t.row_block, col_block);
         const uint8_t *x = strip_at(p, t.first_m, col_block);
         KEEP_ROLLED for (int v = 0; v < BLOCK_VECTORS; v++) {
-            prefetch_share(&l, block, STREAM_BLOCKS_AHEAD, v);
-            /* Hides that X repeats, or the compiler would copy its broadcasts to the stack. */
-            __asm__("" : "+r"(x));
+            ahead.end += l.block_bytes / BLOCK_VECTORS;
+            prefetch_rest(&ahead);
             words totals[STREAM_M];
             EACH(row, rows) totals[row] = sums[sum_index(rows, row, v)];
             if (!is_integer(c)) stream_floats(c, rows, &l, &d, block, v * LANES, x, totals);
