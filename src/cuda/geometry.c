@@ -43,7 +43,8 @@ static int registers_needed(const problem *p, const geometry *g) {
     int fragments = at_once * (s->path == PATH_WGMMA ? block_fragments : block_fragments / 2);
     int side_values = s->strips * (l->group ? 2 : 4) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
     int table = g->decoder == DECODE_TABLE_REGISTERS ? 8 : 0;
-    return sums + fragments + side_values + table + WORKING_REGISTERS;
+    int block_scales = l->scale_rows > 1 ? s->m / 4 : 0; /* of X, one for each row */
+    return sums + fragments + side_values + table + block_scales + WORKING_REGISTERS;
 }
 
 /* Each quarter of an SM has 512 registers for a lane, and hands them out in eights. */

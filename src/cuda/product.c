@@ -9,16 +9,16 @@ static bool quantizes(const problem *p) {
     return p->layout.x_codes && dtype_is_float((int)p->x_dtype);
 }
 
-rows_kind pass_kind(const problem *p, const geometry *g) {
+rows_kind pass_kind(const problem *p, int mma_dtype) {
     bool floats = dtype_is_float((int)p->x_dtype);
-    bool widens = p->layout.x_codes && g->mma_dtype == DTYPE_F16;
+    bool widens = p->layout.x_codes && mma_dtype == DTYPE_F16;
     return (rows_kind){
         .from_dtype = (int)p->x_dtype,
-        .to_dtype = g->mma_dtype,
+        .to_dtype = mma_dtype,
         .x_codes = floats ? p->layout.x_codes : 0,
-        .code_form = g->mma_dtype == DTYPE_I4 ? CODES_FOR_INT4_MMA
-                     : widens                 ? CODES_FOR_F16_MMA
-                                              : CODES_PLAIN,
+        .code_form = mma_dtype == DTYPE_I4 ? CODES_FOR_INT4_MMA
+                     : widens              ? CODES_FOR_F16_MMA
+                                           : CODES_PLAIN,
         .hadamard = floats ? p->format.hadamard : 0,
         .gathers = floats && p->format.has_perm,
         .block_scales = floats && x_scale_cols(&p->layout) > 1,
@@ -33,7 +33,7 @@ static nmm_status load_kernels(nmm_context *context, kernel *k) {
     TRY(load_function(context, recipe, "product", t->shared_per_sm - SHARED_RESERVE, &k->product));
     if (k->geometry.writer == WRITE_PARTIAL)
         TRY(load_function(context, recipe, "add_parts", 0, &k->add_parts));
-    rows_kind kind = pass_kind(p, &k->geometry);
+    rows_kind kind = pass_kind(p, k->geometry.mma_dtype);
     k->always_passes = kind.from_dtype != kind.to_dtype || kind.x_codes || kind.hadamard ||
                        kind.gathers || kind.code_form != CODES_PLAIN;
     if (!k->always_passes && p->flags & NMM_ALIGNED_X) return NMM_OK;

@@ -24,6 +24,6 @@ typedef struct workspace_map {
 workspace_map map_workspace(const kernel *k, int64_t m);
 
 /* The activation pass that feeds a kernel's MMA. */
-rows_kind pass_kind(const problem *p, const geometry *g);
+rows_kind pass_kind(const problem *p, int mma_dtype);
 
 #endif

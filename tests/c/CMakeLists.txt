@@ -31,3 +31,8 @@ add_test(NAME test_install COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/test_install.s
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900
                      ENVIRONMENT NIBBLEMM_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
+
+find_path(CUDA_HEADERS cuda.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
+if(CUDA_HEADERS)
+  target_include_directories(test_cuda_declarations SYSTEM PRIVATE ${CUDA_HEADERS})
+endif()

@@ -15,7 +15,8 @@
 #endif
 
 INLINE void mma(mma_sum quad[4], const uint32_t a[4], const uint32_t b[2]) {
-    asm("mma.sync.aligned." MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm volatile(
+        "mma.sync.aligned." MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : SUM_OPERAND(quad[0]), SUM_OPERAND(quad[1]), SUM_OPERAND(quad[2]), SUM_OPERAND(quad[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }

@@ -2,7 +2,7 @@
  * so that the portable code folds to the one case. */
 #include "portable/weight_items.h"
 
-extern "C" __global__ void __launch_bounds__(THREADS) weights(weight_job job, int64_t items) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) weights(weight_job job, int64_t items) {
     job.layout.bits = BITS;
     job.layout.values = VALUES;
     job.layout.order = ORDER;

@@ -1,0 +1,158 @@
+/* Compiles kernels for every supported architecture, which needs NVRTC but no GPU. A kernel fails
+ * if it spills registers, or if the assembler had to serialize its wgmma instructions. */
+#include "harness.h"
+
+#include <stdlib.h>
+
+#include "core/check.h"
+#include "core/choose.h"
+#include "core/parallel.h"
+#include "cuda/libraries.h"
+#include "cuda/product.h"
+
+#define MAX_RECIPES 512
+
+typedef struct example {
+    const char *scheme;
+    nmm_dtype x, y, scales;
+    uint32_t flags;
+} example;
+
+/* Every decoder, summer and MMA type, and each dtype of Y. */
+static const example examples[] = {
+    {"w4a16-g128", NMM_BF16, NMM_BF16, NMM_BF16, 0},
+    {"w4a8", NMM_BF16, NMM_BF16, NMM_F32, 0},
+    {"nf4-g64", NMM_F16, NMM_F16, NMM_F16, 0},
+    {"fp8", NMM_E4M3, NMM_BF16, NMM_F32, 0},
+    {"w3a16-g32-zp", NMM_F16, NMM_F32, NMM_BF16, 0},
+    {"w4a4-h512", NMM_F32, NMM_F16, NMM_F32, 0},
+    {"w8a8", NMM_I8, NMM_F32, NMM_BF16, 0},
+    {"lut3x2-g256-h64", NMM_F32, NMM_F32, NMM_F32, 0},
+    {"fp8-b128", NMM_F16, NMM_F16, NMM_F32, 0},
+    {"w8a16-zp", NMM_BF16, NMM_BF16, NMM_F32, 0},
+    {"w4a8-g32", NMM_I8, NMM_BF16, NMM_F16, 0},
+    {"nf2-g128", NMM_BF16, NMM_BF16, NMM_BF16, 0},
+    {"fp8a16-g128", NMM_F16, NMM_F16, NMM_F32, 0},
+    {"w2a16-g64", NMM_BF16, NMM_BF16, NMM_F16, 0},
+    {"fp8", NMM_BF16, NMM_BF16, NMM_F32, NMM_FAST_ACCUMULATION},
+    {"w4a4", NMM_I4, NMM_BF16, NMM_F32, 0},
+};
+
+typedef struct batch {
+    target target;
+    int count;
+    atomic_int failures;
+    char labels[MAX_RECIPES][LABEL_BYTES], recipes[MAX_RECIPES][RECIPE_BYTES];
+} batch;
+
+static problem problem_for(const example *e) {
+    nmm_problem given = {format_of(e->scheme, 4096, 4096), e->x, e->y, .max_m = 1};
+    given.format.scale_dtype = e->scales;
+    problem p;
+    assert_ok(check_problem(&given, &(nmm_plan_options){.flags = e->flags}, &p));
+    return p;
+}
+
+static char *next_recipe(batch *b, const example *e, const char *what) {
+    assert_true(b->count < MAX_RECIPES);
+    snprintf(b->labels[b->count], LABEL_BYTES, "sm_%d %s %s", b->target.arch, e->scheme, what);
+    return b->recipes[b->count++];
+}
+
+/* The examples take turns at the configs, so that the `every`-th part of all pairs is compiled. */
+static void add_products(batch *b, int every) {
+    config_list *list = temporary(1, sizeof *list);
+    for (int i = 0; i < COUNT_OF(examples); i++) {
+        problem p = problem_for(&examples[i]);
+        list_target_configs(&b->target, &p, list);
+        assert_true(list->count > 0);
+        for (int j = i % (int)smaller(every, list->count); j < list->count; j += every) {
+            geometry g = config_geometry(&b->target, &p, &list->items[j]);
+            product_recipe(&b->target, &p, &g, next_recipe(b, &examples[i], list->items[j].name));
+        }
+    }
+}
+
+static void add_other_kernels(batch *b, int first, int every) {
+    for (int i = first; i < COUNT_OF(examples); i += every) {
+        problem p = problem_for(&examples[i]);
+        rows_kind kind = pass_kind(&p, mma_dtype_of(&b->target, &p));
+        rows_recipe(&b->target, &kind, next_recipe(b, &examples[i], "activation pass"));
+        weight_job job = {.layout = p.layout, .task = (weight_task)(i % WEIGHT_TASKS)};
+        weight_job_recipe(&b->target, &job, next_recipe(b, &examples[i], "weight job"));
+    }
+}
+
+static bool is_clean(const char *log) {
+    const char *marker = " bytes spill stores", *found = strstr(log, marker);
+    if (!found || strstr(log, "C75")) return false; /* the warnings on wgmma and setmaxnreg */
+    for (; found; found = strstr(found + 1, marker))
+        if (strncmp(found - 2, " 0", 2) != 0) return false;
+    return true;
+}
+
+static void compile_one(void *argument, int64_t item, int worker) {
+    (void)worker;
+    batch *b = argument;
+    blob cubin = {0};
+    char *log = NULL;
+    nmm_status status = compile_recipe(b->recipes[item], b->target.real_sm, &cubin, &log);
+    if (status != NMM_OK || !cubin.bytes || !is_clean(log)) {
+        fprintf(stderr, "%s:\n%s\n", b->labels[item], log ? log : nmm_last_error());
+        b->failures++;
+    }
+    free(cubin.data);
+    free(log);
+}
+
+static void compile_for(const char *arch, int every_product, int first_other, int every_other) {
+    batch *b = temporary(1, sizeof *b);
+    assert_ok(named_target(arch, &b->target));
+    add_products(b, every_product);
+    add_other_kernels(b, first_other, every_other);
+    parallel_run(test_rig.device, host_cores(), b->count, compile_one, b);
+    assert_int_equal(b->failures, 0);
+}
+
+TEST(sm_90a) { compile_for("sm_90a", 11, 0, 1); }
+TEST(sm_80) { compile_for("sm_80", 13, 0, 1); }
+TEST(sm_86) { compile_for("sm_86", 37, 0, 4); }
+TEST(sm_89) { compile_for("sm_89", 37, 3, 4); }
+TEST(sm_100) { compile_for("sm_100", 41, 1, 4); }
+TEST(sm_120) { compile_for("sm_120", 41, 2, 4); }
+
+TEST(a_spill_is_noticed) {
+    const char *recipe =
+        "extern \"C\" __global__ void __launch_bounds__(1024, 2) k(volatile float *x) {\n"
+        "float v[64];\n#pragma unroll\nfor (int i = 0; i < 64; i++) v[i] = x[i];\n"
+        "#pragma unroll\nfor (int i = 0; i < 64; i++) x[i] = v[63 - i]; }";
+    blob cubin;
+    char *log;
+    assert_ok(compile_recipe(recipe, 90, &cubin, &log));
+    assert_false(is_clean(log));
+    free(cubin.data);
+    free(log);
+}
+
+TEST(a_compile_error_is_quoted) {
+    blob cubin;
+    assert_fails(compile_recipe("no such code", 90, &cubin, NULL), NMM_COMPILE_FAILED, "kernel.cu");
+}
+
+int main(int argc, char **argv) {
+    char description[256];
+    if (nvrtc_describe(description, sizeof description) != NMM_OK) {
+        fprintf(stderr, "%s\n", nmm_last_error());
+        return EXIT_SKIPPED;
+    }
+    const struct CMUnitTest tests[] = {RUN(sm_90a),
+                                       RUN(sm_80),
+                                       RUN(sm_86),
+                                       RUN(sm_89),
+                                       RUN(sm_100),
+                                       RUN(sm_120),
+                                       RUN(a_spill_is_noticed),
+                                       RUN(a_compile_error_is_quoted)};
+    open_test_device(argc, argv);
+    return finish_tests(cmocka_run_group_tests(tests, NULL, NULL));
+}
