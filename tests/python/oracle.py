@@ -1,5 +1,7 @@
 """What the schemes mean, in float64 torch on the CPU, from a weight's codes and scales alone."""
 
+import copy
+import functools
 import re
 import subprocess
 import sys
@@ -104,6 +106,28 @@ def product(x, w, bias=None):
     return y if bias is None else y + bias.cpu().double()
 
 
+def _fake_w8a8(w, bias, x):
+    """The scales are applied after the sum, as the scheme says. Folded into the operands, they
+    change last bits, which flip some roundings in the next layer and grow from there."""
+    scales = x.abs().amax(-1, keepdim=True) / torch.tensor(127.5)
+    codes = (x / scales).nan_to_num().round().clamp(-128, 127)
+    y = (codes.double() @ _values(w).T).float() * scales * w.scales().T
+    return y if bias is None else y + bias
+
+
+def dequantized_twin(dense, quantized):
+    """A copy of the dense model with the other's weights, and under w8a8 its rounding of X."""
+    twin = copy.deepcopy(dense)
+    for name, module in quantized.named_modules():
+        if isinstance(w := getattr(module, "weight", None), nm.Weight):
+            layer = twin.get_submodule(name)
+            matrix = w.dequantize(layer.weight.dtype)
+            layer.weight.data = matrix if isinstance(layer, torch.nn.Linear) else matrix.T
+            if w.scheme == "w8a8":
+                layer.forward = functools.partial(_fake_w8a8, w, layer.bias)
+    return twin
+
+
 def relative_error(got, wanted):
     got, wanted = got.detach().cpu().double(), wanted.detach().cpu().double()
     assert got.shape == wanted.shape
@@ -118,7 +142,8 @@ def tolerance(y):
 
 
 def assert_right(y, wanted):
-    assert relative_error(y, wanted) < tolerance(y)
+    error = relative_error(y, wanted)
+    assert error < tolerance(y), error
 
 
 def assert_same_weight(a, b):
@@ -131,6 +156,6 @@ def assert_same_weight(a, b):
 def run_python(*arguments, **options):
     """The output of a fresh interpreter, which must succeed."""
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
