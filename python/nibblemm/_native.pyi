@@ -33,6 +33,7 @@ def quantize_activations(
 def linear(
     context: int,
     stream: int,
+    workspace: _Array | None,
     w: _Weight,
     x: _Array,
     x_scales: _Array | None,
@@ -40,7 +41,6 @@ def linear(
     y: _Array,
     config: str | None,
     flags: int,
-    workspace: _Array | None,
     /,
 ) -> int: ...
 def list_configs(context: int, format: bytes, x_dtype: int, m: int, flags: int, /) -> list[str]: ...

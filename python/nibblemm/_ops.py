@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from nibblemm import _plain
-from nibblemm._dtypes import dtype_id
+from nibblemm._dtypes import FLOATS, U8, dtype_id
 from nibblemm._format import Format, parse_key
 from nibblemm._native import PACKED_VERSION
-from nibblemm._places import Array
-from nibblemm._products import activation_layout, check_columns, multiply, quantize_rows
-from nibblemm._tensors import TORCH_DTYPES
+from nibblemm._places import Array, tensor_places
+from nibblemm._products import activation_layout, check_columns, launch, multiply, quantize_rows
+from nibblemm._tensors import DTYPE_IDS, TORCH_DTYPES
 
 _library = torch.library.Library("nibblemm", "DEF")
 _WEIGHT = "Tensor packed, str format, int version"
@@ -33,6 +33,47 @@ def _check_devices(packed: Tensor, **operands: Tensor | None) -> None:
             raise ValueError(f"{name} is on {tensor.device}, but the weight is on {packed.device}")
 
 
+def _multiply(
+    fmt: Format,
+    packed: Array,
+    x: Tensor,
+    bias: Array | None,
+    x_scales: Array | None,
+    out_dtype: int,
+    config: str | None,
+    flags: int,
+) -> Tensor:
+    """`multiply`, in half the host time for a layer's usual call. It refuses nothing itself."""
+    device, dtype = x.device, DTYPE_IDS.get(x.dtype, 0)
+    *leading, k = x.shape or (0,)
+    if not (
+        (place := tensor_places.get(device))
+        and dtype in FLOATS
+        and k == fmt.k
+        and x_scales is None
+        and not out_dtype
+        and x.layout is torch.strided
+        and x.is_contiguous()
+        and (address := x.data_ptr()) % 4 == 0
+        and packed.dtype is torch.uint8
+        and packed.device == device
+        and packed.is_contiguous()
+    ):
+        return multiply(fmt, packed, x, bias, x_scales, out_dtype, config, flags)
+    y, m = x.new_empty(*leading, fmt.n), x.numel() // k
+    launch(
+        place,
+        (fmt.raw, (packed.data_ptr(), U8, 1, packed.numel(), 0, 0, packed)),
+        (address, dtype, m, k, 0, 0, x),
+        None,
+        None if bias is None else place.optional("bias", bias),
+        (y.data_ptr(), dtype, m, fmt.n, 0, 0, y),
+        config,
+        flags,
+    )
+    return y
+
+
 def _linear(
     x: Tensor,
     packed: Tensor,
@@ -45,7 +86,7 @@ def _linear(
     flags: int = 0,
 ) -> Tensor:
     y_dtype = 0 if out_dtype is None else dtype_id("out_dtype", out_dtype)
-    return multiply(_format_of(key, version), packed, x, bias, x_scales, y_dtype, config, flags)
+    return _multiply(_format_of(key, version), packed, x, bias, x_scales, y_dtype, config, flags)
 
 
 def _fake_linear(
@@ -177,7 +218,7 @@ def linear(
         return torch.ops.nibblemm.linear.default(
             x, *weight, _tensor(bias), _tensor(x_scales), y_dtype, config, flags
         )
-    return multiply(fmt, packed, x, bias, x_scales, out_dtype, config, flags)
+    return _multiply(fmt, packed, x, bias, x_scales, out_dtype, config, flags)
 
 
 def quantize_activations(

@@ -1,9 +1,11 @@
 """Products on real memory: the work behind both the public functions and torch's ops."""
 
+from typing import Any
+
 from nibblemm import _native
 from nibblemm._dtypes import E4M3, F32, FLOATS, I4, I8, U8
 from nibblemm._format import Format
-from nibblemm._places import Array, Operand, place_of
+from nibblemm._places import Array, Operand, Place, place_of
 
 
 def check_columns(fmt: Format, x: Array, holds_bytes: bool) -> None:
@@ -72,22 +74,26 @@ def multiply(
         x_operand, x_dtype = _as_codes(fmt, x_operand), F32
     y_dtype = out_dtype or x_dtype
     y = place.empty((*x.shape[:-1], fmt.n), y_dtype)
-    rows = x_operand[2]
-    call = (
-        place.context,
-        place.stream(),
+    launch(
+        place,
         (fmt.raw, weight_place.describe("w", packed)),
         x_operand,
         None if x_scales is None else place.operand("x_scales", _row_scales(fmt, x, x_scales)),
-        None if bias is None else place.optional("bias", bias),
-        (place.address(y), y_dtype, rows, fmt.n, 0, 0, y),
+        place.optional("bias", bias),
+        (place.address(y), y_dtype, x_operand[2], fmt.n, 0, 0, y),
         config,
         flags,
     )
-    if missing := _native.linear(*call, None):
-        workspace = place.empty((missing,), U8)
-        _native.linear(*call, (place.address(workspace), U8, 1, missing, 0, 0, workspace))
     return y
+
+
+def launch(place: Place, *operands: Any) -> None:
+    """Runs `_native.linear` on the current stream, with a workspace if it asks for one."""
+    context, stream = place.context, place.stream()
+    if missing := _native.linear(context, stream, None, *operands):
+        memory = place.empty((missing,), U8)
+        workspace = (place.address(memory), U8, 1, missing, 0, 0, memory)
+        _native.linear(context, stream, workspace, *operands)
 
 
 def quantize_rows(fmt: Format, packed: Array, x: Array, pack: bool) -> tuple[Array, Array]:

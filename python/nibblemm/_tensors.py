@@ -9,7 +9,7 @@ from nibblemm._dtypes import NAMES
 from nibblemm._places import BF16_BITS, Array, Operand, Place, unknown_dtype
 
 TORCH_DTYPES: dict[int, torch.dtype] = {i: getattr(torch, name) for i, name in NAMES.items()}
-_IDS = {dtype: i for i, dtype in TORCH_DTYPES.items()}
+DTYPE_IDS = {dtype: i for i, dtype in TORCH_DTYPES.items()}
 _SIZES = {i: dtype.itemsize for i, dtype in TORCH_DTYPES.items()}
 
 
@@ -31,7 +31,7 @@ class TorchPlace(Place):
         return 0 if self.index < 0 else torch._C._cuda_getCurrentRawStream(self.index)
 
     def describe(self, name: str, array: Array) -> Operand:
-        dtype = _IDS.get(array.dtype)
+        dtype = DTYPE_IDS.get(array.dtype)
         if dtype is None:
             raise unknown_dtype(name, array)
         if array.layout is not torch.strided:
@@ -54,7 +54,8 @@ class TorchPlace(Place):
         return array.data_ptr()
 
     def empty(self, shape: tuple[int, ...], dtype: int) -> Array:
-        return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=self.device)
+        # By keyword: torch parses a positional tuple a microsecond slower.
+        return torch.empty(size=shape, dtype=TORCH_DTYPES[dtype], device=self.device)
 
     def take(self, array: Array) -> Array:
         if isinstance(array, np.ndarray):
