@@ -32,10 +32,15 @@ def check_version(version: object) -> None:
         raise ValueError(f"the format version is {version}; this release reads {FORMAT_VERSION}")
 
 
-def write_file(path: FilePath, weights: Mapping[str, Weight], others: Mapping[str, Array]) -> None:
-    """Writes weights, and the `others` as they are."""
+def write_file(
+    path: FilePath,
+    weights: Mapping[str, Weight],
+    others: Mapping[str, Array],
+    notes: Mapping[str, str],
+) -> None:
+    """Writes weights, with other tensors and more metadata as they are."""
     tensors = dict(others)
-    metadata = {VERSION_KEY: str(FORMAT_VERSION)}
+    metadata = {VERSION_KEY: str(FORMAT_VERSION), **notes}
     for name, weight in weights.items():
         n, k = weight.shape
         metadata |= {f"{name}.scheme": weight.scheme, f"{name}.n": str(n), f"{name}.k": str(k)}
@@ -54,7 +59,7 @@ def save(path: FilePath, weights: Mapping[str, Weight]) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"weights has the key {name!r}; a name must be a string, not empty")
         check_weight(f"weights[{name!r}]", weight)
-    write_file(path, weights, {})
+    write_file(path, weights, {}, {})
 
 
 def _read_weight(reader: _container.Reader, name: str, members: list[str], place: Place) -> Weight:

@@ -1,0 +1,10 @@
+"""Quantized layers and models for PyTorch.
+
+`nibblemm.torch.transformers` and `nibblemm.torch.parallel` are imported apart.
+"""
+
+from nibblemm.torch._files import load_model, save_model
+from nibblemm.torch._linear import Linear
+from nibblemm.torch._quantize import Report, quantize_model
+
+__all__ = ["Linear", "Report", "load_model", "quantize_model", "save_model"]

@@ -1,0 +1,203 @@
+"""transformers and peft are imported inside the tests, so that collecting the suite stays quick."""
+
+import copy
+import json
+
+import pytest
+import torch
+from oracle import dequantized_twin, relative_error, run_python
+from safetensors.torch import load_file, save_file
+
+from nibblemm.torch import Linear, load_model, quantize_model, save_model
+
+IDS = torch.tensor([[3, 14, 15, 9, 26, 5]])
+PARTS = ["lm_head", "model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"]
+
+
+def tiny(kind, **options):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
+    if kind != "gpt2":
+        sizes |= {"intermediate_size": 96, "num_key_value_heads": 1}
+    config = AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, **sizes, **options)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def from_pretrained(folder, scheme=None, **options):
+    from transformers import AutoModelForCausalLM
+
+    from nibblemm.torch.transformers import NibblemmConfig
+
+    if scheme:
+        options["quantization_config"] = NibblemmConfig(scheme)
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def schemes_of(model):
+    return {name: m.weight.scheme for name, m in model.named_modules() if isinstance(m, Linear)}
+
+
+@pytest.mark.parametrize(("kind", "layers"), [("llama", 14), ("gpt2", 8), ("mixtral", 8)])
+def test_quantize_while_loading_then_save_and_reload(kind, layers, tmp_path):
+    dense = tiny(kind)
+    dense.save_pretrained(tmp_path / "dense")
+    model = from_pretrained(tmp_path / "dense", {"*.1.*": "w4a16-g32-zp-h64", "*": "nf4-g32"})
+    assert len(schemes_of(model)) == layers
+    logits = model(IDS).logits
+    assert relative_error(logits, dequantized_twin(dense, model)(IDS).logits) < 1e-5
+    model.save_pretrained(tmp_path / "quantized", max_shard_size="20KB")
+    again = from_pretrained(tmp_path / "quantized")
+    assert schemes_of(again) == schemes_of(model)
+    assert torch.equal(again(IDS).logits, logits)
+
+
+def test_loading_onto_a_device_in_bfloat16_keeps_fp32_scales(device, tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "dense")
+    options = {"device_map": str(device), "dtype": torch.bfloat16}
+    model = from_pretrained(tmp_path / "dense", "w8a8", **options)
+    model.save_pretrained(tmp_path / "quantized")
+    again = from_pretrained(tmp_path / "quantized", **options)
+    weight = again.model.layers[0].mlp.up_proj.weight
+    assert (weight.device, weight.scales().dtype) == (device, torch.float32)
+    wanted = model(IDS.to(device)).logits
+    assert torch.equal(again(IDS.to(device)).logits, wanted)
+    options["device_map"] = dict.fromkeys(PARTS, str(device)) | {"model.layers.1": "cpu"}
+    offloaded = from_pretrained(tmp_path / "quantized", **options)
+    assert torch.equal(offloaded(IDS.to(device)).logits, wanted)
+
+
+def test_a_new_head_stays_dense(tmp_path):
+    from transformers import AutoModelForSequenceClassification as Classifier
+
+    from nibblemm.torch.transformers import NibblemmConfig
+
+    tiny("llama").save_pretrained(tmp_path)
+    model = Classifier.from_pretrained(tmp_path, quantization_config=NibblemmConfig("w8a8"))
+    assert len(schemes_of(model)) == 14
+    model(IDS).logits.sum().backward()
+    assert model.score.weight.grad.any()
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    model = tiny("llama")
+    quantize_model(model, "w4a16-g32")
+    model.save_pretrained(tmp_path)
+    return model, tmp_path
+
+
+def test_a_model_quantized_in_place_saves_and_loads_with_or_without_its_head(checkpoint):
+    from transformers import AutoModel
+
+    model, folder = checkpoint
+    assert torch.equal(from_pretrained(folder)(IDS).logits, model(IDS).logits)
+    assert torch.equal(AutoModel.from_pretrained(folder)(IDS)[0], model.model(IDS)[0])
+
+
+def test_a_forgotten_import_is_an_error(checkpoint):
+    program = """
+import sys, transformers
+try:
+    transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+except RuntimeError as error:
+    print("refused:", error)
+"""
+    assert "mismatch" in run_python("-c", program, checkpoint[1])
+
+
+def test_a_missing_tensor_or_a_newer_version_is_named(checkpoint):
+    _, folder = checkpoint
+    state = load_file(folder / "model.safetensors")
+    del state["model.layers.1.mlp.up_proj.scales"]
+    save_file(
+        {name: tensor.clone() for name, tensor in state.items()}, folder / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match=r"lacks model.layers.1.mlp.up_proj.scales"):
+        from_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["format_version"] = 2
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="format version is 2"):
+        from_pretrained(folder)
+
+
+def test_experts_are_reported():
+    left = quantize_model(tiny("mixtral"), "w8a8").left
+    assert "mixture of experts" in left["model.layers.0.mlp.experts.down_proj"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_load_model_into_an_empty_model(kind, tmp_path):
+    import accelerate
+
+    model = tiny(kind)
+    quantize_model(model, "w4a8")
+    save_model(model, tmp_path / "model.safetensors")
+    with accelerate.init_empty_weights():
+        empty = tiny(kind)
+    load_model(empty, tmp_path / "model.safetensors")
+    assert torch.equal(empty(IDS).logits, model(IDS).logits)
+
+
+def test_a_whole_model_compiles_and_offloads(checkpoint, tmp_path):
+    import accelerate
+
+    model, _ = checkpoint
+    wanted = model(IDS).logits
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        assert relative_error(compiled(IDS, use_cache=False).logits, wanted) < 1e-6
+    places = dict.fromkeys(PARTS, "cpu") | {"model.layers.1": "disk"}
+    accelerate.dispatch_model(model, places, offload_dir=tmp_path / "offload")
+    assert model.model.layers[1].mlp.up_proj.packed.is_meta
+    assert torch.equal(model(IDS).logits, wanted)
+
+
+def test_lora_trains_as_it_does_on_the_dequantized_model():
+    import peft
+
+    dense = tiny("llama")
+    model = copy.deepcopy(dense)
+    quantize_model(model, "nf4-g32")
+    losses = []
+    for base in (dequantized_twin(dense, model), model):
+        torch.manual_seed(1)
+        tuned = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "down_proj"]))
+        optimizer = torch.optim.Adam(tuned.parameters(), lr=0.02)
+        losses.append([])
+        for _ in range(8):
+            loss = tuned(IDS, labels=IDS).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses[-1].append(loss.item())
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+    assert losses[1][-1] < 0.9 * losses[1][0]
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    from transformers import AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        return from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+
+
+@pytest.mark.parametrize("scheme", ["w4a16-g64", "nf4-g64", "w8a8"])
+@torch.no_grad()
+def test_a_pretrained_model_answers(pretrained, scheme):
+    dense, tokenizer = pretrained
+    model = copy.deepcopy(dense)
+    quantize_model(model, scheme)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(
+        question, add_generation_prompt=True, return_tensors="pt"
+    )
+    answer = model.generate(**prompt, max_new_tokens=8, do_sample=False)
+    assert "Paris" in tokenizer.decode(answer[0])
+    wanted = dequantized_twin(dense, model)(answer).logits
+    assert relative_error(model(answer).logits, wanted) < 1e-4
