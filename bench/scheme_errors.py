@@ -58,7 +58,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     language_model.add_options(parser, tokens=1024)
     parser.add_argument("--schemes", nargs="+", default=SCHEMES)
-    parser.add_argument("--every", type=int, default=7, help="measure every so many blocks")
+    parser.add_argument("--every", type=int, default=10, help="measure every so many blocks")
     args = parser.parse_args()
     start_on(args.device)
     layers = layer_inputs(*language_model.load(args), args.every)
