@@ -5,7 +5,7 @@ embedding, the blocks with attention over a static cache, the output head and th
 The output head is quantized too, unless --dense-head.
 """
 
-import copy
+import gc
 from dataclasses import dataclass
 
 import torch
@@ -108,12 +108,11 @@ def main() -> None:
     start_on(args.device)
     torch.set_default_dtype(torch.bfloat16)
     torch._dynamo.config.recompile_limit += len(args.schemes)
-    with args.device:
-        dense = Llama(TINY if args.tiny else Sizes())
     print(f"{'scheme':<16}{'weights GB':>11}{'ms a token':>12}{'tokens/s':>10}{'speed-up':>10}")
     times = []
     for scheme in ["bf16", *args.schemes]:
-        model = copy.deepcopy(dense)
+        with args.device:
+            model = Llama(TINY if args.tiny else Sizes())
         if scheme != "bf16":
             quantize_model(model, {"head": None if args.dense_head else scheme, "*": scheme})
         times.append(step_microseconds(model, args.device))
@@ -123,6 +122,8 @@ def main() -> None:
             f"{times[0] / times[-1]:>10.2f}",
             flush=True,
         )
+        del model
+        gc.collect()  # a compiled block refers to itself
 
 
 if __name__ == "__main__":

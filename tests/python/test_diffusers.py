@@ -45,15 +45,19 @@ def sd3(diffusers):
     }
 
 
+def example(build):
+    dense, inputs = build(pytest.importorskip("diffusers"))
+    inputs |= {"encoder_hidden_states": torch.randn(2, 5, 40), "timestep": torch.tensor([1.0, 9.0])}
+    return dense.eval(), inputs
+
+
 @pytest.mark.parametrize("build", [unet, pixart, sd3])
 @torch.no_grad()
 def test_quantize_compile_save_and_reload(build, tmp_path):
-    diffusers = pytest.importorskip("diffusers")
     import accelerate
 
-    dense, inputs = build(diffusers)
-    inputs |= {"encoder_hidden_states": torch.randn(2, 5, 40), "timestep": torch.tensor([1.0, 9.0])}
-    model = copy.deepcopy(dense.eval())
+    dense, inputs = example(build)
+    model = copy.deepcopy(dense)
     report = quantize_model(model, "w8a16-g32-h64")
     linear = {name for name, m in dense.named_modules() if isinstance(m, torch.nn.Linear)}
     assert report.quantized.keys() == linear
@@ -71,3 +75,15 @@ def test_quantize_compile_save_and_reload(build, tmp_path):
     load_model(empty, tmp_path / "model.safetensors")
     assert torch.equal(empty(**inputs).sample, output)
     assert empty.dtype == torch.float32
+
+
+@pytest.mark.parametrize("build", [unet, pixart, sd3])
+@torch.no_grad()
+def test_on_a_gpu_in_float16(build, gpu):
+    dense, inputs = example(build)
+    model = copy.deepcopy(dense).to(gpu, torch.float16)
+    quantize_model(model, "w8a16-g32-h64")
+    moved = {k: v.to(gpu, torch.float16) if torch.is_tensor(v) else v for k, v in inputs.items()}
+    wanted = dense(**inputs).sample
+    for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        assert relative_error(run(**moved).sample, wanted) < 2e-2
