@@ -36,7 +36,7 @@ static void tally_octet(const weight_job *job, int64_t row, int64_t col, tally *
     float weights[8];
     int codes[8];
     load_octet(&job->dense, row, col, weights);
-    encode_octet(l, job->table, g, col, weights, codes);
+    encode_octet(job, g, col, weights, codes);
     for (int i = 0; i < 8 && col + i < l->k; i++) {
         int index = table_index(l, codes, i);
         double importance = job->importance ? job->importance[col + i] : 1;
@@ -121,6 +121,7 @@ static nmm_status fit_table(scratch *s, const nmm_format *format, const nmm_arra
     weight_job job = {0};
     TRY(check_member(s->context, "table", table, &shape, true, &to));
     TRY(read_quantizer(s, format, &l, dense, options, false, &q));
+    TRY(check_finite(s, "dense", &q.dense));
     TRY(check_apart("table", &to, "dense", &q.dense));
     TRY(sample_job(s, format, &q, &job));
     float fitted[MAX_TABLE_FLOATS];

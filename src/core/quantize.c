@@ -62,7 +62,6 @@ nmm_status read_quantizer(scratch *s, const nmm_format *format, const layout *l,
     if (read.table_floats && q->trailer.table_magnitude == 0)
         return REFUSE("table: it is all zeros, so no scale can be found for it");
     if (options->importance.data) TRY(read_importance(s, format, &options->importance, q));
-    TRY(check_finite(s, "dense", &q->dense));
     if (!q->trailer.size) return NMM_OK;
     const void *uploaded;
     TRY(scratch_upload(s, q->trailer.bytes, q->trailer.size, &uploaded));
@@ -99,13 +98,20 @@ static nmm_status run_in_basis(scratch *s, weight_job job, rows_job basis, view 
     return NMM_OK;
 }
 
-static nmm_status check_chosen_scales(scratch *s, const view *scales) {
+static nmm_status check_chosen_scales(scratch *s, const view *dense, const view *scales) {
     int64_t row, group;
     TRY(find_faulty(s, scales, 0, 0, &row, &group));
     if (row < 0) return NMM_OK;
+    TRY(check_finite(s, "dense", dense));
     return REFUSE("dense: scale [%" PRId64 ", %" PRId64 "] of these weights is too large for the "
                   "scale dtype, %s",
                   row, group, dtype_name(scales->dtype));
+}
+
+static bool table_ascends(const layout *l, const trailer *t) {
+    for (int i = 1; i < l->table_floats; i++)
+        if (!(t->table[i] - t->table[i - 1] > t->table_magnitude / 4096)) return false;
+    return true;
 }
 
 static nmm_status quantize(scratch *s, const nmm_array *dense, const nmm_quantize_options *options,
@@ -120,6 +126,7 @@ static nmm_status quantize(scratch *s, const nmm_array *dense, const nmm_quantiz
     job.dense = q.dense;
     job.table = q.device_table;
     job.table_magnitude = q.trailer.table_magnitude;
+    job.table_ascends = table_ascends(&l, &q.trailer);
     job.search = q.search;
     const void *importance = NULL;
     if (q.importance)
@@ -129,7 +136,7 @@ static nmm_status quantize(scratch *s, const nmm_array *dense, const nmm_quantiz
     TRY(borrow_slab(s, &l, &q.to_basis, &slab));
 
     TRY(run_in_basis(s, job, q.to_basis, slab));
-    TRY(check_chosen_scales(s, &job.scales));
+    TRY(check_chosen_scales(s, &q.dense, &job.scales));
     job.task = TASK_PACK;
     TRY(run_in_basis(s, job, q.to_basis, slab));
     return nmm_copy(s->context, job.packed + l.table_at, q.trailer.bytes, q.trailer.size,

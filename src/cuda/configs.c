@@ -1,5 +1,7 @@
 #include "cuda/configs.h"
 
+#include <math.h>
+
 #include "core/error.h"
 #include "core/text.h"
 
@@ -44,7 +46,7 @@ static bool path_applies(const target *t, const problem *p, kernel_path path) {
 
 static bool suits(const target *t, const problem *p, const geometry *g) {
     int64_t tile_m = g->tiling.m, m_tiles = ceil_div(p->m, tile_m);
-    int64_t tiles = m_tiles * ceil_div(p->layout.row_blocks, g->tile_blocks);
+    int64_t tiles = m_tiles * tiles_across(&p->layout, g);
     bool crowded = tiles * g->parts > 4 * (int64_t)t->sms;
     if (g->parts > 1 && (crowded || p->layout.col_blocks < g->parts * (int64_t)g->stage_blocks))
         return false;
@@ -54,23 +56,21 @@ static bool suits(const target *t, const problem *p, const geometry *g) {
     return tile_m >= 64 ? !crowded || !is_hopper(t) : tiles <= 2 * (int64_t)t->sms && m_tiles <= 10;
 }
 
-static void add_config(const target *t, const problem *p, int row, int parts, bool register_table,
-                       config_list *list) {
+static void add_config(const target *t, const problem *p, int row, variation v, config_list *list) {
     static const char *const paths[] = {"wgmma", "mma", "async"};
     geometry g;
-    if (list->count == MAX_CONFIGS || !fit_geometry(t, p, tilings[row], parts, register_table, &g))
-        return;
+    if (list->count == MAX_CONFIGS || !fit_geometry(t, p, tilings[row], v, &g)) return;
     config *c = &list->items[list->count++];
     *c = (config){.tile_m = g.tiling.m,
                   .tile_n = g.tile_blocks * BLOCK_ROWS,
                   .tile_k = g.stage_blocks * BLOCK_COLS,
-                  .split_k = parts,
+                  .split_k = v.parts,
                   .suits_m = suits(t, p, &g),
-                  .variant = 2 * row + register_table};
+                  .variant = 4 * row + 2 * (v.sharers > 1) + v.register_table};
     text name = text_in(c->name, sizeof c->name);
-    append(&name, "%s-m%d-n%d-g%dx%d-c%d-k%d%s", paths[g.tiling.path], c->tile_m, c->tile_n,
-           g.tiling.groups_n, g.tiling.groups_k, g.tiling.ctas, parts,
-           register_table ? "-regs" : "");
+    append(&name, "%s-m%d-n%d-g%dx%d-c%d-k%d%s%s", paths[g.tiling.path], c->tile_m, c->tile_n,
+           g.tiling.groups_n, g.tiling.groups_k, g.tiling.ctas, v.parts,
+           v.sharers > 1 ? "-pair" : "", v.register_table ? "-regs" : "");
 }
 
 void list_target_configs(const target *t, const problem *p, config_list *list) {
@@ -81,23 +81,45 @@ void list_target_configs(const target *t, const problem *p, config_list *list) {
         /* Up to 8 entries, registers always win. With 16, only where they make room for a tile. */
         bool in_registers = l->values == VALUES_TABLE && (l->bits < 4 || tilings[row].m >= 96);
         bool without = l->values != VALUES_TABLE || l->bits == 4;
-        for (int parts = 1; parts <= tilings[row].most_parts; parts *= 2) {
-            if (without) add_config(t, p, row, parts, false, list);
-            if (in_registers) add_config(t, p, row, parts, true, list);
+        for (int regs = !without; regs <= in_registers; regs++) {
+            for (int parts = 1; parts <= tilings[row].most_parts; parts *= 2)
+                add_config(t, p, row, (variation){parts, 1, regs}, list);
+            if (tilings[row].path == PATH_WGMMA && tilings[row].m >= 64)
+                add_config(t, p, row, (variation){1, 2, regs}, list);
         }
     }
 }
 
 geometry config_geometry(const target *t, const problem *p, const config *c) {
     geometry g;
-    (void)fit_geometry(t, p, tilings[c->variant / 2], c->split_k, c->variant % 2, &g);
+    variation v = {c->split_k, 1 + c->variant / 2 % 2, c->variant % 2};
+    (void)fit_geometry(t, p, tilings[c->variant / 4], v, &g);
     return g;
+}
+
+/* A rough count of one SM's cycles. The constants are an H100's, but only their ratios matter. */
+static double estimate_cycles(const target *t, const problem *p, const geometry *g) {
+    const layout *l = &p->layout;
+    const tiling *s = &g->tiling;
+    double x_bits = dtype_bits(g->mma_dtype);
+    double multiply = g->tile_blocks * s->m * x_bits / 4;
+    double decode = g->tile_blocks * (g->decoder == DECODE_DIRECT ? 40.0 : 130.0);
+    double load = g->tile_blocks * l->block_bytes / 28.0 + s->m * x_bits / 3;
+    /* Work of different kinds overlaps only as far as several warpgroups share the SM. */
+    double slowest = fmax(fmax(multiply, decode), load), all = multiply + decode + load;
+    double block = slowest + (all - slowest) / (s->groups_n * s->groups_k * s->ctas + 1);
+    double tile = block * (double)ceil_div(l->col_blocks, g->parts) + 4.0 * s->m * g->tile_blocks;
+    int64_t tiles = ceil_div(p->m, s->m) * tiles_across(l, g) * g->parts;
+    return (double)ceil_div(tiles, t->sms) * tile + (g->parts > 1 ? 1500 : 0);
 }
 
 int cheapest_config(const target *t, const problem *p, const config_list *list) {
     int best = 0;
-    for (int i = 0; i < list->count; i++)
-        if (list->items[i].suits_m && list->items[i].split_k == 1) best = i;
-    (void)t, (void)p;
+    double least = INFINITY;
+    for (int i = 0; i < list->count; i++) {
+        geometry g = config_geometry(t, p, &list->items[i]);
+        double cycles = estimate_cycles(t, p, &g);
+        if (list->items[i].suits_m && cycles < least) best = i, least = cycles;
+    }
     return best;
 }

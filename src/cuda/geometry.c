@@ -82,10 +82,10 @@ static bool fit_shared_memory(const target *t, const layout *l, geometry *g) {
     return g->stages >= FEWEST_STAGES + (s->path == PATH_WGMMA);
 }
 
-bool fit_geometry(const target *t, const problem *p, tiling shape, int parts, bool register_table,
-                  geometry *g) {
-    *g = (geometry){.tiling = shape, .parts = parts, .mma_dtype = mma_dtype_of(t, p)};
-    g->decoder = decoder_for(&p->layout, g->mma_dtype, register_table);
+bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, geometry *g) {
+    *g = (geometry){
+        .tiling = shape, .parts = v.parts, .sharers = v.sharers, .mma_dtype = mma_dtype_of(t, p)};
+    g->decoder = decoder_for(&p->layout, g->mma_dtype, v.register_table);
     g->writer = writer_for(p, g);
     g->scales_sums = scales_sums(p, g);
     g->run = g->mma_dtype == DTYPE_I4 ? 2 : 1; /* a group takes whole sheets */
@@ -95,4 +95,15 @@ bool fit_geometry(const target *t, const problem *p, tiling shape, int parts, bo
     /* Two groups with large tiles cover each other's waits, and free their stages sooner so. */
     g->lags = shape.path == PATH_WGMMA && !g->scales_sums && shape.strips * shape.m <= 128;
     return fit_threads(t, p, g) && fit_shared_memory(t, &p->layout, g);
+}
+
+int64_t tiles_across(const layout *l, const geometry *g) {
+    return round_up(ceil_div(l->row_blocks, g->tile_blocks), g->sharers);
+}
+
+int64_t walkers_for(const target *t, const geometry *g, int64_t tiles) {
+    if (g->writer == WRITE_CLUSTER) return tiles;
+    int64_t teams = tiles / g->sharers;
+    int64_t resident = larger(1, (int64_t)t->sms / g->sharers * g->tiling.ctas / g->parts);
+    return ceil_div(teams, ceil_div(teams, resident)) * g->sharers;
 }

@@ -20,6 +20,13 @@ typedef struct tiling {
     int most_parts; /* of K that it is offered with */
 } tiling;
 
+/* What a config adds to its tiling. */
+typedef struct variation {
+    int parts;   /* of K */
+    int sharers; /* of X */
+    bool register_table;
+} variation;
+
 typedef enum decoder_part {
     DECODE_DIRECT,
     DECODE_UNIFORM,
@@ -32,7 +39,7 @@ typedef enum writer_part { WRITE_DIRECT, WRITE_SHEETS, WRITE_CLUSTER, WRITE_PART
 
 typedef struct geometry {
     tiling tiling;
-    int parts; /* of K */
+    int parts, sharers;
     int mma_dtype;
     decoder_part decoder;
     writer_part writer;
@@ -46,7 +53,11 @@ typedef struct geometry {
 int mma_dtype_of(const target *t, const problem *p);
 
 /* False if the kernel would not fit the target's registers or shared memory. */
-bool fit_geometry(const target *t, const problem *p, tiling shape, int parts, bool register_table,
-                  geometry *g);
+bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, geometry *g);
+
+/* Along N, with an empty one where a sharer would be left alone. */
+int64_t tiles_across(const layout *l, const geometry *g);
+/* The fewest CTAs that finish the tiles in as few rounds as all that fit would. */
+int64_t walkers_for(const target *t, const geometry *g, int64_t tiles);
 
 #endif

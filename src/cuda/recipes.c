@@ -47,6 +47,7 @@ void product_recipe(const target *t, const problem *p, const geometry *g,
         {"GROUPS_N", g->tiling.groups_n},
         {"GROUPS_K", g->tiling.groups_k},
         {"CTAS", g->tiling.ctas},
+        {"SHARERS", g->sharers},
         {"RUN", g->run},
         {"THREADS", g->threads},
         {"SCALES_WEIGHTS", l->group && !g->scales_sums},
@@ -88,9 +89,9 @@ void rows_recipe(const target *t, const rows_kind *kind, char recipe[RECIPE_BYTE
 
 void weight_job_recipe(const target *t, const weight_job *job, char recipe[RECIPE_BYTES]) {
     const constant constants[] = {
-        {"TASK", (int)job->task},        {"BITS", job->layout.bits},
-        {"VALUES", job->layout.values},  {"ORDER", job->layout.order},
-        {"THREADS", WEIGHT_JOB_THREADS},
+        {"TASK", (int)job->task},          {"BITS", job->layout.bits},
+        {"VALUES", job->layout.values},    {"ORDER", job->layout.order},
+        {"DENSE_DTYPE", job->dense.dtype}, {"THREADS", WEIGHT_JOB_THREADS},
     };
     text r = start_recipe(t, constants, COUNT_OF(constants), recipe);
     append(&r, "#include \"cuda/kernels/weights.cu\"\n");

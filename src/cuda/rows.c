@@ -1,8 +1,11 @@
 #include "cuda/rows.h"
 
+#include "core/check.h"
+
 #define MAX_SHARED_ROW_BYTES (96 << 10) /* what every supported card has */
 #define MAX_ROW_THREADS 1024
-#define THREADS_PER_SM 1024 /* enough to hide the latency of memory */
+#define THREADS_PER_SM 512 /* enough to hide the latency of memory */
+#define CTA_THREADS 256    /* short rows share a CTA, since an SM starts CTAs slowly */
 
 nmm_status load_rows_kernel(nmm_context *context, const rows_kind *kind, int64_t cols,
                             rows_kernel *k) {
@@ -21,20 +24,29 @@ size_t rows_scratch_bytes(const rows_kernel *k, int64_t rows) {
     return (size_t)(smaller(rows, k->spilled_rows) * k->cols) * sizeof(float);
 }
 
-/* Few rows get a thread for each octet. Many get smaller CTAs, which wait less at their barrier. */
+/* Few rows get a thread for each octet. Many get fewer, which then have more loads under way. */
 static int threads_for(const gpu *g, int64_t rows, int64_t cols) {
     int64_t octets = ceil_div(cols, 8);
     int64_t to_fill = ceil_div((int64_t)g->target.sms * THREADS_PER_SM, rows);
-    int64_t most = smaller(MAX_ROW_THREADS, larger(to_fill, larger(octets / 4, 64)));
+    int64_t most =
+        smaller(MAX_ROW_THREADS, round_up(larger(to_fill, ceil_div(octets, HELD_OCTETS)), 32));
     return (int)round_up(ceil_div(octets, ceil_div(octets, most)), 32);
 }
 
 nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, void *scratch,
                        bool overlaps, void *stream) {
     int64_t rows = job->from.rows;
-    rows_arguments given = {*job, k->spilled_rows ? scratch : NULL};
-    launch_shape shape = {.grid_x = k->spilled_rows ? smaller(rows, k->spilled_rows) : rows,
-                          .threads = threads_for(g, rows, k->cols),
+    int threads = threads_for(g, rows, k->cols);
+    int64_t together = job->hadamard > WARP_COLS
+                           ? 1
+                           : larger(1, smaller(CTA_THREADS / threads, rows / g->target.sms));
+    bool holds_rows =
+        view_is_aligned(&job->from) && k->cols % 8 == 0 && k->cols <= 8L * HELD_OCTETS * threads;
+    rows_arguments given = {*job, k->spilled_rows ? scratch : NULL, holds_rows};
+    launch_shape shape = {.grid_x = k->spilled_rows ? smaller(rows, k->spilled_rows)
+                                                    : ceil_div(rows, together),
+                          .threads = threads,
+                          .thread_rows = (int)together,
                           .shared_bytes = k->shared_bytes,
                           .overlaps = overlaps};
     void *arguments[] = {&given};

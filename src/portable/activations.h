@@ -37,12 +37,15 @@ PORTABLE int round_clamped(float value, float low, float high) {
     return (int)(float_bits(lesser(greater(value, low), high) + shifter) - float_bits(shifter));
 }
 
-/* One code, as a byte. A zero or NaN scale gives zero. */
-PORTABLE uint8_t activation_code(float value, float scale, int x_codes) {
-    float ratio = scale > 0 ? value / scale : 0.0F;
+/* One code, as a byte. */
+PORTABLE uint8_t ratio_code(float ratio, int x_codes) {
     if (x_codes == DTYPE_E4M3) return float_to_e4m3(ratio);
     float high = x_codes == DTYPE_I8 ? 127.0F : 7.0F;
     return (uint8_t)round_clamped(ratio, -high - 1, high);
+}
+
+PORTABLE uint8_t activation_code(float value, float scale, int x_codes) {
+    return ratio_code(ratio_to(scale, value), x_codes);
 }
 
 #endif

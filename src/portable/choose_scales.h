@@ -21,19 +21,22 @@ typedef struct group_span {
         for (int64_t(c) = (span)->col + 8 * (int64_t)(lane); (c) < (span)->cols_end;               \
              (c) += 8 * (int64_t)(job)->team)
 
+/* As signed integers, bits order the positive floats; as unsigned ones, the negative floats. A NaN
+ * comes out on top of one or the other. */
 PORTABLE void measure_span(const weight_job *job, group_span *span, int lane) {
-    float below[8] = {0}, above[8] = {0};
+    int32_t above = 0;
+    uint32_t below = 0x80000000U;
     EACH_OCTET(row, col, span, job, lane) {
         float weights[8];
         load_octet(&job->dense, row, col, weights);
         EACH(i, 8) {
-            below[i] = greater(-weights[i], below[i]);
-            above[i] = greater(weights[i], above[i]);
+            uint32_t bits = float_bits(weights[i]);
+            above = (int32_t)bits > above ? (int32_t)bits : above;
+            below = max_u32(bits, below);
         }
     }
-    EACH(i, 8) below[0] = greater(below[i], below[0]), above[0] = greater(above[i], above[0]);
-    span->below = bits_float(team_max(float_bits(below[0]), job->team));
-    span->above = bits_float(team_max(float_bits(above[0]), job->team));
+    span->below = -bits_float(team_max(below, job->team));
+    span->above = bits_float(team_max((uint32_t)above, job->team));
 }
 
 /* The scale and zero that cover `fraction` of the span's range. */
@@ -41,7 +44,8 @@ PORTABLE group_scale scale_for(const weight_job *job, const group_span *span, fl
     const layout *l = &job->layout;
     float below = span->below * fraction, above = span->above * fraction;
     float top_code = (float)((1 << l->bits) - 1);
-    float range = l->has_zeros ? above + below : greater(above, below);
+    float range = l->has_zeros ? above + below
+                               : bits_float(max_u32(magnitude_bits(above), magnitude_bits(below)));
     float limit = l->has_zeros                  ? top_code
                   : l->values == VALUES_UNIFORM ? top_code / 2
                   : l->values == VALUES_E4M3    ? E4M3_MAX
@@ -61,7 +65,7 @@ PORTABLE uint64_t span_error(const weight_job *job, const group_span *span, grou
         float weights[8], decoded[8], sum = 0;
         int codes[8];
         load_octet(&job->dense, row, col, weights);
-        encode_octet(l, job->table, g, col, weights, codes);
+        encode_octet(job, g, col, weights, codes);
         decode_octet(l, job->table, g, codes, decoded);
         EACH(i, 8) {
             float error = (decoded[i] - weights[i]) * relative;

@@ -3,7 +3,7 @@
 #define NMM_PORTABLE_CODES_H
 
 #include "portable/activations.h"
-#include "portable/layout.h"
+#include "portable/weight_job.h"
 
 /* What the codes of one group are measured by. Without stored zeros, `zero` is the implied one. */
 typedef struct group_scale {
@@ -29,6 +29,17 @@ PORTABLE void nearest_entries(const float *table, int entries, const float ratio
     }
 }
 
+/* The same by bisection, for entries that ascend by more than the rounding of a distance. */
+PORTABLE void nearest_ascending(const float *table, int bits, const float ratios[8], int codes[8]) {
+    EACH(i, 8) {
+        int upper = 1;
+        for (int step = 1 << (bits - 1); step > 0; step /= 2)
+            if (ratios[i] > table[upper + step - 1]) upper += step;
+        upper = upper < 1 << bits ? upper : upper - 1;
+        codes[i] = upper - (fabsf(ratios[i] - table[upper - 1]) <= fabsf(ratios[i] - table[upper]));
+    }
+}
+
 /* The last column of an odd K pairs with code 0, so it picks among those pairs by itself. */
 PORTABLE void nearest_pairs(const float *table, int bits, const float ratios[8], int64_t columns,
                             int codes[8]) {
@@ -49,19 +60,21 @@ PORTABLE void nearest_pairs(const float *table, int bits, const float ratios[8],
 }
 
 /* The nearest codes to the weights from column `col` on. */
-PORTABLE void encode_octet(const layout *l, const float *table, group_scale g, int64_t col,
+PORTABLE void encode_octet(const weight_job *job, group_scale g, int64_t col,
                            const float weights[8], int codes[8]) {
+    const layout *l = &job->layout;
     float ratios[8];
-    EACH(i, 8) ratios[i] = g.scale > 0 ? weights[i] / g.scale : 0.0F;
+    ratios_to(g.scale, true, weights, ratios);
     if (l->values == VALUES_UNIFORM) {
         float low = (float)-g.zero, high = (float)((1 << l->bits) - 1 - g.zero);
         EACH(i, 8) codes[i] = round_clamped(ratios[i], low, high) + g.zero;
     } else if (l->values == VALUES_E4M3) {
         EACH(i, 8) codes[i] = float_to_e4m3(ratios[i]);
     } else if (l->values == VALUES_TABLE) {
-        nearest_entries(table, 1 << l->bits, ratios, codes);
+        if (job->table_ascends) nearest_ascending(job->table, l->bits, ratios, codes);
+        else nearest_entries(job->table, 1 << l->bits, ratios, codes);
     } else {
-        nearest_pairs(table, l->bits, ratios, l->k - col, codes);
+        nearest_pairs(job->table, l->bits, ratios, l->k - col, codes);
     }
 }
 

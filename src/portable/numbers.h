@@ -24,9 +24,34 @@ PORTABLE float bits_float(uint32_t bits) {
 PORTABLE uint32_t magnitude_bits(float value) { return float_bits(value) & 0x7FFFFFFFU; }
 PORTABLE bool is_finite(float value) { return magnitude_bits(value) < F32_INFINITY_BITS; }
 
-/* Unlike fminf and fmaxf, these vectorize on every CPU. A NaN in `a` gives `b`. */
+/* A NaN in `a` gives `b`, which is never one. Unlike fminf and fmaxf, these vectorize on CPUs. */
+#ifdef __CUDACC_RTC__
+PORTABLE float lesser(float a, float b) { return fminf(a, b); }
+PORTABLE float greater(float a, float b) { return fmaxf(a, b); }
+#else
 PORTABLE float lesser(float a, float b) { return a < b ? a : b; }
 PORTABLE float greater(float a, float b) { return a > b ? a : b; }
+#endif
+
+/* Zero under a scale that is zero or NaN. */
+PORTABLE float ratio_to(float scale, float value) { return scale > 0 ? value / scale : 0.0F; }
+
+/* Eight such ratios. Where they are `bounded` far from overflow, a GPU gets IEEE's quotients from
+ * one reciprocal: a product, and a correction by its exact remainder. */
+PORTABLE void ratios_to(float scale, bool bounded, const float values[8], float ratios[8]) {
+#ifdef __CUDACC_RTC__
+    if (bounded && scale > 0x1p-60F && scale < 0x1p60F) {
+        float inverse = 1.0F / scale;
+        EACH(i, 8) {
+            float near = values[i] * inverse;
+            ratios[i] = fmaf(-fmaf(near, scale, -values[i]), inverse, near);
+        }
+        return;
+    }
+#endif
+    (void)bounded;
+    EACH(i, 8) ratios[i] = ratio_to(scale, values[i]);
+}
 
 /* The code of a magnitude, given as fp32 bits, in a type with subnormals and no overflow. */
 PORTABLE uint32_t narrow_magnitude(uint32_t magnitude, int mantissa_bits, int bias) {

@@ -51,7 +51,7 @@ PORTABLE void source_chunk(const weight_job *job, int64_t row, int64_t col, grou
         } else {
             float weights[8];
             load_octet(&job->dense, row - job->first_row, col + at, weights);
-            encode_octet(l, job->table, g, col + at, weights, codes + at);
+            encode_octet(job, g, col + at, weights, codes + at);
         }
     }
     int columns = (int)(l->k - col);

@@ -9,7 +9,10 @@
 PORTABLE uint32_t team_mask(int team) { return ~0U >> (32 - team) << (threadIdx.x % 32 & -team); }
 
 PORTABLE uint32_t team_max(uint32_t value, int team) {
-    return __reduce_max_sync(team_mask(team), value);
+    if (team == 32) return __reduce_max_sync(~0U, value);
+    for (int step = 1; step < team; step *= 2)
+        value = max(value, __shfl_xor_sync(team_mask(team), value, step));
+    return value;
 }
 
 PORTABLE uint64_t team_sum(uint64_t value, int team) {

@@ -50,23 +50,32 @@ typedef union __attribute__((aligned(16))) octet_bytes {
     uint16_t narrow[8];
 } octet_bytes;
 
+/* For an octet that is wide. */
+PORTABLE void fetch_octet(const view *v, int64_t row, int64_t col, octet_bytes *raw) {
+    const uint8_t *from = view_address(v, row, col);
+    move_16_bytes(raw, from);
+    if (v->dtype == DTYPE_F32) move_16_bytes(raw->f32 + 4, from + 16);
+}
+
+PORTABLE void widen_octet(int dtype, const octet_bytes *raw, float values[8]) {
+    if (dtype == DTYPE_F32) {
+        EACH(i, 8) values[i] = raw->f32[i];
+    } else if (dtype == DTYPE_F16) {
+        EACH(i, 8) values[i] = f16_to_float(raw->narrow[i]);
+    } else {
+        EACH(i, 8) values[i] = bf16_to_float(raw->narrow[i]);
+    }
+}
+
 /* Reads floating-point elements. Those past the row's end are zeros. */
 PORTABLE void load_octet(const view *v, int64_t row, int64_t col, float values[8]) {
     if (!view_is_wide(v, row, col, 8)) {
         EACH(i, 8) values[i] = col + i < v->cols ? view_float(v, row, col + i) : 0.0F;
         return;
     }
-    const uint8_t *from = view_address(v, row, col);
     octet_bytes raw;
-    move_16_bytes(&raw, from);
-    if (v->dtype == DTYPE_F32) {
-        move_16_bytes(raw.f32 + 4, from + 16);
-        EACH(i, 8) values[i] = raw.f32[i];
-    } else if (v->dtype == DTYPE_F16) {
-        EACH(i, 8) values[i] = f16_to_float(raw.narrow[i]);
-    } else {
-        EACH(i, 8) values[i] = bf16_to_float(raw.narrow[i]);
-    }
+    fetch_octet(v, row, col, &raw);
+    widen_octet(v->dtype, &raw, values);
 }
 
 /* Writes floating-point elements, but none past the row's end. */

@@ -7,7 +7,7 @@
 
 typedef enum weight_task {
     TASK_FIND_FAULT,    /* `dense`, of any dtype -> `fault` */
-    TASK_CHOOSE_SCALES, /* `dense` -> `scales`, `zeros` */
+    TASK_CHOOSE_SCALES, /* `dense` -> `scales`, `zeros`; not finite where a weight is not */
     TASK_PACK,          /* `codes` or else `dense`, with `scales`, `zeros` -> `packed` */
     TASK_UNPACK,        /* `packed` -> those of `codes`, `scales`, `zeros` that are present */
     TASK_DEQUANTIZE,    /* `packed` -> `dense` */
@@ -26,6 +26,7 @@ typedef struct weight_job {
     const float *table;        /* for quantizing */
     uint64_t *fault;           /* lowered to row * cols + col of each faulty element */
     float table_magnitude;     /* the table's largest */
+    int table_ascends;         /* each entry is clearly above the one before */
     int byte_mask, byte_limit; /* a byte is a fault if (byte & byte_mask) >= byte_limit */
     int byte_codes, search;
     weight_task task;

@@ -43,8 +43,11 @@ typedef struct product_arguments {
 } product_arguments;
 
 /* Then X's map is [sheets, rows, bytes], and one copy fills a stage. Otherwise it is [1, rows,
- * bytes], which takes a copy for each sheet, but ends each row where it ends. */
-PORTABLE bool in_whole_sheets(const view *x) { return (int)x->cols % SHEET_ROW_BYTES == 0; }
+ * bytes], which takes a copy for each sheet, but ends each row where it ends, and lets CTAs that
+ * share X split its rows. */
+PORTABLE bool in_one_box(const view *x, int sharers) {
+    return sharers == 1 && (int)x->cols % SHEET_ROW_BYTES == 0;
+}
 
 /* How the activation pass lays out the codes that it writes. */
 #define CODES_PLAIN 0
@@ -52,10 +55,12 @@ PORTABLE bool in_whole_sheets(const view *x) { return (int)x->cols % SHEET_ROW_B
 #define CODES_FOR_F16_MMA 2  /* e4m3 widened to fp16, in the order that such weights decode to */
 
 #define WARP_COLS 256 /* an octet for each lane */
+#define HELD_OCTETS 4 /* that a thread keeps in registers */
 
 typedef struct rows_arguments {
     rows_job job;   /* `from` may be codes too; `to` may be wider, and is then padded with zeros */
     float *rotated; /* a row for each CTA, where a rotation does not fit in shared memory */
+    int holds_rows; /* they are aligned, whole octets, and at most HELD_OCTETS for each thread */
 } rows_arguments;
 
 #endif

@@ -32,5 +32,3 @@ INLINE void arrive_as_warp(uint32_t barrier) {
     __syncwarp();
     if (lane_id() == 0) barrier_arrive(barrier);
 }
-
-INLINE void release_stage(int stage) { arrive_as_warp(empty_barrier(stage)); }

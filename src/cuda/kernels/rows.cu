@@ -1,4 +1,4 @@
-/* The activation pass: a CTA takes a row at a time, and a thread an octet.
+/* The activation pass: a CTA takes blockDim.y rows at a time, and a thread an octet of one.
  *
  * The host defines FROM_DTYPE, TO_DTYPE, X_CODES, CODE_FORM, GATHERS, SCATTERS, HADAMARD and
  * BLOCK_SCALES. Loops run over whole warps, so that lanes past the row's end join the shuffles.
@@ -29,6 +29,11 @@ INLINE void rotate_in_warp(float values[8]) {
     }
 }
 
+INLINE void normalize(float values[8]) {
+    if (HADAMARD)
+        EACH(i, 8) values[i] *= hadamard_factor(HADAMARD);
+}
+
 INLINE void read_octet(const rows_job &job, int64_t row, int col, float values[8]) {
     if (GATHERS) {
         EACH(i, 8) {
@@ -43,7 +48,6 @@ INLINE void read_octet(const rows_job &job, int64_t row, int col, float values[8
 
 /* A longer rotation goes on in `rotated`, which holds the row. */
 INLINE void rotate_row(const rows_job &job, int64_t row, float *rotated) {
-    __syncthreads();
     EACH_COLUMN(col, job) {
         octet_bytes octet;
         read_octet(job, row, col, octet.f32);
@@ -71,8 +75,7 @@ INLINE void octet_in_basis(const rows_job &job, int64_t row, int col, const floa
     } else {
         read_octet(job, row, col, values);
     }
-    if (HADAMARD)
-        EACH(i, 8) values[i] *= hadamard_factor(HADAMARD);
+    normalize(values);
 }
 
 INLINE uint32_t largest_of(const float values[8]) {
@@ -81,39 +84,72 @@ INLINE uint32_t largest_of(const float values[8]) {
     return largest;
 }
 
-INLINE uint32_t largest_in_row(const rows_job &job, int64_t row, const float *rotated) {
+/* From each thread's largest magnitude to the row's scale, which it also stores. */
+INLINE float row_scale(const rows_job &job, int64_t row, uint32_t largest) {
     __shared__ uint32_t of_warps[32];
-    uint32_t largest = 0;
-    EACH_COLUMN(col, job) {
-        float values[8];
-        octet_in_basis(job, row, col, rotated, values);
-        largest = max(largest, largest_of(values));
-    }
+    uint32_t warps = blockDim.x / 32, *of_row = of_warps + threadIdx.y * warps;
     largest = team_max(largest, 32);
-    if (row != blockIdx.x) __syncthreads();
-    if (lane_id() == 0) of_warps[threadIdx.x / 32] = largest;
-    __syncthreads();
-    return team_max(lane_id() < blockDim.x / 32 ? of_warps[lane_id()] : 0, 32);
+    if (warps > 1) {
+        if (lane_id() == 0) of_row[threadIdx.x / 32] = largest;
+        __syncthreads();
+        largest = team_max(lane_id() < warps ? of_row[lane_id()] : 0, 32);
+    }
+    float scale = activation_scale(largest, X_CODES, job.fixed_scale);
+    if (threadIdx.x == 0) *(float *)view_address(&job.scales, row, 0) = scale;
+    return scale;
+}
+
+INLINE float block_scale(const rows_job &job, int64_t row, int col, const float values[8]) {
+    float scale = activation_scale(team_max(largest_of(values), X_SCALE_COLS / 8), X_CODES, 0);
+    if (col % X_SCALE_COLS == 0 && col < job.from.cols)
+        *(float *)view_address(&job.scales, row, col / X_SCALE_COLS) = scale;
+    return scale;
+}
+
+INLINE void quantize_octet(const rows_job &job, int64_t row, int col, float scale,
+                           const float values[8]) {
+    float ratios[8];
+    ratios_to(BLOCK_SCALES ? block_scale(job, row, col, values) : scale, !job.fixed_scale, values,
+              ratios);
+    store_codes(job.to, row, col, {four_codes(ratios), four_codes(ratios + 4)});
 }
 
 INLINE void quantize_row(const rows_job &job, int64_t row, const float *rotated) {
-    float scale = 0;
-    if (!BLOCK_SCALES) {
-        scale = activation_scale(largest_in_row(job, row, rotated), X_CODES, job.fixed_scale);
-        if (threadIdx.x == 0) *(float *)view_address(&job.scales, row, 0) = scale;
-    }
-    EACH_COLUMN(col, job) {
-        float values[8];
-        octet_in_basis(job, row, col, rotated, values);
-        if (BLOCK_SCALES) {
-            scale = activation_scale(team_max(largest_of(values), X_SCALE_COLS / 8), X_CODES, 0);
-            if (col % X_SCALE_COLS == 0 && col < job.from.cols)
-                *(float *)view_address(&job.scales, row, col / X_SCALE_COLS) = scale;
+    uint32_t largest = 0;
+    float values[8];
+    if (!BLOCK_SCALES)
+        EACH_COLUMN(col, job) {
+            octet_in_basis(job, row, col, rotated, values);
+            largest = max(largest, largest_of(values));
         }
-        uint32_t words[2] = {};
-        EACH(i, 8)
-            words[i / 4] |= (uint32_t)activation_code(values[i], scale, X_CODES) << i % 4 * 8;
-        store_codes(job.to, row, col, {words[0], words[1]});
+    float scale = BLOCK_SCALES ? 0 : row_scale(job, row, largest);
+    EACH_COLUMN(col, job) {
+        octet_in_basis(job, row, col, rotated, values);
+        quantize_octet(job, row, col, scale, values);
+    }
+}
+
+/* The usual row is aligned and fits in registers, so all its loads can be under way at once. */
+INLINE void quantize_held_row(const rows_job &job, int64_t row) {
+    octet_bytes held[HELD_OCTETS] = {};
+    int cols = job.from.cols, first = 8 * threadIdx.x, step = 8 * blockDim.x;
+    int warps_end = round_up(cols, WARP_COLS);
+    EACH(i, HELD_OCTETS) {
+        if (first + i * step < cols) fetch_octet(&job.from, row, first + i * step, &held[i]);
+    }
+    uint32_t largest = 0;
+    float values[HELD_OCTETS][8];
+    EACH(i, HELD_OCTETS) {
+        if (first + i * step >= warps_end) break;
+        widen_octet(FROM_DTYPE, &held[i], values[i]);
+        rotate_in_warp(values[i]);
+        normalize(values[i]);
+        largest = max(largest, largest_of(values[i]));
+    }
+    float scale = BLOCK_SCALES ? 0 : row_scale(job, row, largest);
+    EACH(i, HELD_OCTETS) {
+        if (first + i * step >= warps_end) break;
+        quantize_octet(job, row, first + i * step, scale, values[i]);
     }
 }
 
@@ -139,13 +175,22 @@ extern "C" __global__ void __launch_bounds__(1024) rows(rows_arguments arguments
     float *rotated =
         arguments.rotated ? arguments.rotated + blockIdx.x * job.from.cols : (float *)shared;
     await_previous_kernel();
-    for (int64_t row = blockIdx.x; row < job.from.rows; row += gridDim.x) {
-        if (!dtype_is_float(FROM_DTYPE)) {
-            EACH_COLUMN(col, job) store_codes(job.to, row, col, load_codes(job.from, row, col));
-            continue;
+    /* Spare rows of the last CTA repeat the last row, so that they meet the barriers. */
+    int64_t row = smaller((int64_t)blockIdx.x * blockDim.y + threadIdx.y, job.from.rows - 1);
+    if (!dtype_is_float(FROM_DTYPE)) {
+        EACH_COLUMN(col, job) store_codes(job.to, row, col, load_codes(job.from, row, col));
+    } else if (HADAMARD > WARP_COLS) {
+        for (; row < job.from.rows; row += gridDim.x) {
+            rotate_row(job, row, rotated);
+            if (X_CODES) quantize_row(job, row, rotated);
+            else convert_row(job, row, rotated);
+            __syncthreads();
         }
-        if (HADAMARD > WARP_COLS) rotate_row(job, row, rotated);
-        if (X_CODES) quantize_row(job, row, rotated);
-        else convert_row(job, row, rotated);
+    } else if (!X_CODES) {
+        convert_row(job, row, rotated);
+    } else if (!GATHERS && arguments.holds_rows) {
+        quantize_held_row(job, row);
+    } else {
+        quantize_row(job, row, rotated);
     }
 }

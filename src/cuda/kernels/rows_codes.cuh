@@ -15,6 +15,15 @@ INLINE uint2 load_codes(const view &from, int64_t row, int col) {
     return {words[0], words[1]};
 }
 
+INLINE uint32_t four_codes(const float ratios[4]) {
+    uint32_t pairs[2];
+    EACH(i, 2) {
+        pairs[i] = pick_bytes(ratio_code(ratios[2 * i], X_CODES),
+                              ratio_code(ratios[2 * i + 1], X_CODES), 0x40);
+    }
+    return pick_bytes(pairs[0], pairs[1], 0x5410);
+}
+
 INLINE uint32_t code_at(uint2 codes, int i) {
     return (i < 4 ? codes.x : codes.y) >> i % 4 * 8 & 255;
 }

@@ -1,8 +1,9 @@
-/* Runs the items of a weight job. The host defines TASK, and the format's BITS, VALUES and ORDER,
- * so that the portable code folds to the one case. */
+/* Runs the items of a weight job. The host defines TASK, DENSE_DTYPE, and the format's BITS, VALUES
+ * and ORDER, so that the portable code folds to the one case. */
 #include "portable/weight_items.h"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) weights(weight_job job, int64_t items) {
+    job.dense.dtype = DENSE_DTYPE;
     job.layout.bits = BITS;
     job.layout.values = VALUES;
     job.layout.order = ORDER;
