@@ -80,6 +80,8 @@ void list_target_configs(const target *t, const problem *p, config_list *list) {
         if (!path_applies(t, p, tilings[row].path)) continue;
         /* Up to 8 entries, registers always win. With 16, only where they make room for a tile. */
         bool in_registers = l->values == VALUES_TABLE && (l->bits < 4 || tilings[row].m >= 96);
+        in_registers |=
+            l->bits == 8 && l->x_codes && tilings[row].path == PATH_WGMMA && tilings[row].m >= 128;
         bool without = l->values != VALUES_TABLE || l->bits == 4;
         for (int regs = !without; regs <= in_registers; regs++) {
             for (int parts = 1; parts <= tilings[row].most_parts; parts *= 2)

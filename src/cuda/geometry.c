@@ -41,6 +41,7 @@ static int registers_needed(const problem *p, const geometry *g) {
     int sums = (s->strips + (g->scales_sums ? at_once : 0)) * s->m / 2;
     int block_fragments = 2 * dtype_bits(g->mma_dtype);
     int fragments = at_once * (s->path == PATH_WGMMA ? block_fragments : block_fragments / 2);
+    if (g->reads_codes) fragments = 0;
     int side_values = s->strips * (l->group ? 2 : 4) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
     int table = g->decoder == DECODE_TABLE_REGISTERS ? 8 : 0;
     int block_scales = l->scale_rows > 1 ? s->m / 4 : 0; /* of X, one for each row */
@@ -88,12 +89,15 @@ bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, 
     g->decoder = decoder_for(&p->layout, g->mma_dtype, v.register_table);
     g->writer = writer_for(p, g);
     g->scales_sums = scales_sums(p, g);
+    g->reads_codes = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT &&
+                     p->layout.bits == 8 && !v.register_table;
     g->run = g->mma_dtype == DTYPE_I4 ? 2 : 1; /* a group takes whole sheets */
     g->tile_blocks = shape.groups_n * shape.strips;
     g->stage_blocks = shape.groups_k * g->run;
     g->stage_sheets = g->stage_blocks * dtype_bits(g->mma_dtype) / 8;
     /* Two groups with large tiles cover each other's waits, and free their stages sooner so. */
-    g->lags = shape.path == PATH_WGMMA && !g->scales_sums && shape.strips * shape.m <= 128;
+    g->lags = shape.path == PATH_WGMMA && !g->scales_sums &&
+              (g->reads_codes || shape.strips * shape.m <= 128);
     return fit_threads(t, p, g) && fit_shared_memory(t, &p->layout, g);
 }
 

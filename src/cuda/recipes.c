@@ -17,13 +17,15 @@ static text start_recipe(const target *t, const constant *constants, int count, 
 }
 
 /* An asm statement spells out each of its registers, and wgmma has up to 128 for its sums. */
-static void add_wgmma_operands(text *r, int tile_m) {
-    int sums = tile_m / 2;
-    append(r, "#define WGMMA_SHAPE \"m64n%d\"\n#define WGMMA_SUMS(s) ", tile_m);
+static void add_wgmma_operands(text *r, const geometry *g) {
+    int sums = g->tiling.m / 2, x = sums + (g->reads_codes ? 1 : 4);
+    append(r, "#define WGMMA_SHAPE \"m64n%d\"\n#define WGMMA_SUMS(s) ", g->tiling.m);
     for (int i = 0; i < sums; i++) append(r, "%sSUM_OPERAND(s[%d])", i ? "," : "", i);
     append(r, "\n#define WGMMA_PLACES \"{");
-    for (int i = 0; i < sums + 4; i++) append(r, "%s%%%d", !i ? "" : i == sums ? "}, {" : ",", i);
-    append(r, "}, %%%d\"\n#define WGMMA_ADD_PLACE \"%%%d\"\n", sums + 4, sums + 5);
+    for (int i = 0; i < sums; i++) append(r, "%s%%%d", i ? "," : "", i);
+    if (g->reads_codes) append(r, "}, %%%d", sums);
+    else append(r, "}, {%%%d,%%%d,%%%d,%%%d}", sums, sums + 1, sums + 2, sums + 3);
+    append(r, ", %%%d\"\n#define WGMMA_ADD_PLACE \"%%%d\"\n", x, x + 1);
 }
 
 void product_recipe(const target *t, const problem *p, const geometry *g,
@@ -51,6 +53,7 @@ void product_recipe(const target *t, const problem *p, const geometry *g,
         {"RUN", g->run},
         {"THREADS", g->threads},
         {"SCALES_WEIGHTS", l->group && !g->scales_sums},
+        {"READS_CODES", g->reads_codes},
         {"LAGS", g->lags},
         {"LENDS_REGISTERS", g->lends_registers},
         {"TABLE_AT", BARRIER_BYTES},
@@ -72,7 +75,7 @@ void product_recipe(const target *t, const problem *p, const geometry *g,
     for (int i = 0; i < COUNT_OF(parts); i++)
         append(&r, "#define %s \"cuda/kernels/%s_%s.cuh\"\n", parts[i][0], parts[i][1],
                parts[i][2]);
-    if (g->tiling.path == PATH_WGMMA) add_wgmma_operands(&r, g->tiling.m);
+    if (g->tiling.path == PATH_WGMMA) add_wgmma_operands(&r, g);
     append(&r, "#include \"cuda/kernels/product.cu\"\n");
 }
 

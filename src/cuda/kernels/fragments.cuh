@@ -66,6 +66,10 @@ INLINE void load_codes(const block_operands &b, int strip, int half, chunk_codes
 
 INLINE void decode_half(const decoder &d, const block_operands &b, int strip, int half,
                         half_fragments a) {
+    if (READS_CODES) { /* the MMA needs only their place */
+        a[0][0] = strip_block(b, strip);
+        return;
+    }
     chunk_codes codes[2][2];
     load_codes(b, strip, half, codes);
     EACH(chunk, 2)

@@ -1,5 +1,7 @@
 /* Multiplier: Hopper's wgmma, which reads X from shared memory and runs while the warps go on.
- * A fragment must not be decoded anew until the multiply that reads it has been awaited. */
+ * A fragment must not be decoded anew until the multiply that reads it has been awaited.
+ * With READS_CODES it takes 8-bit weights from shared memory too: cells are in its unswizzled
+ * order. */
 #pragma once
 #include "cuda/kernels/fragments.cuh"
 
@@ -14,17 +16,32 @@
 #define WGMMA "k32.s32.s8.s8 " WGMMA_PLACES ", add"
 #endif
 
-INLINE void wgmma(mma_sum sums[STRIP_SUMS], const uint32_t a[4], uint64_t x, int add) {
-    asm volatile("{.reg .pred add; setp.ne.b32 add, " WGMMA_ADD_PLACE ", 0;"
-                 "wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA ";}"
-                 : WGMMA_SUMS(sums)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(x), "r"(add));
+#define WGMMA_STATEMENT                                                                            \
+    "{.reg .pred add; setp.ne.b32 add, " WGMMA_ADD_PLACE ", 0;"                                    \
+    "wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA ";}"
+
+/* Descriptors count in 16 bytes. `across` leads to the next 16 bytes of a row, and `down` to the
+ * next 8 rows. */
+INLINE uint64_t descriptor(uint32_t start, int offset, int across, int down, bool swizzled) {
+    uint32_t low = ((shared_address(start) >> 4 & 0x3FFF) | across >> 4 << 16) + (offset >> 4);
+    return low | (uint64_t)(down >> 4) << 32 | (uint64_t)swizzled << 62;
 }
 
-/* Units are 16 bytes: groups of 8 rows lie 64 apart, and mode 1 is the 128-byte swizzle. */
-INLINE uint64_t sheet_descriptor(uint32_t sheet, int offset) {
-    uint32_t start = ((shared_address(sheet) >> 4 & 0x3FFF) | 1 << 16) + (offset >> 4);
-    return start | 64ULL << 32 | 1ULL << 62;
+/* Step `step` of a block, which is step `in_half` of the fragments. */
+INLINE void wgmma(mma_sum sums[STRIP_SUMS], half_fragments a, int in_half, int step,
+                  const block_operands &b, int add) {
+    int in_stage = b.first_step + step;
+    int offset = in_stage / SHEET_STEPS * SHEET_BYTES + in_stage % SHEET_STEPS * 32;
+    uint64_t x = descriptor(b.x, offset, 16, 8 * SHEET_ROW_BYTES, true);
+#if READS_CODES
+    uint64_t w = descriptor(a[0][0], 2 * step * CELL_STRIDE, CELL_STRIDE, 8 * CELL_BYTES, false);
+    asm volatile(WGMMA_STATEMENT : WGMMA_SUMS(sums) : "l"(w), "l"(x), "r"(add));
+#else
+    const uint32_t *w = a[in_half];
+    asm volatile(WGMMA_STATEMENT
+                 : WGMMA_SUMS(sums)
+                 : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(x), "r"(add));
+#endif
 }
 
 /* For each of `strips` strips, sums (+)= a * X over `steps` steps of a half, from `first` on. */
@@ -32,16 +49,14 @@ INLINE void multiply(mma_sum (*sums)[STRIP_SUMS], half_fragments *a, int strips,
                      const block_operands &b, int half, int first, int steps, bool restart) {
     /* Keeps the decoding ahead of the fence. */
     EACH(strip, strips)
-        EACH(i, steps)
+        EACH(i, READS_CODES ? 0 : steps)
             EACH(r, 4) {
                 asm volatile("" : "+r"(a[strip][first + i][r])::"memory");
             }
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     EACH(i, steps)
         EACH(strip, strips) {
-            int step = b.first_step + half * HALF_STEPS + first + i;
-            int offset = step / SHEET_STEPS * SHEET_BYTES + step % SHEET_STEPS * 32;
-            wgmma(sums[strip], a[strip][first + i], sheet_descriptor(b.x, offset),
+            wgmma(sums[strip], a[strip], first + i, half * HALF_STEPS + first + i, b,
                   i > 0 || !restart);
         }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
