@@ -177,6 +177,9 @@ typedef struct nmm_plain {
     nmm_array perm;     /* I32 [K] */
     nmm_array x_scale;  /* F32 [1] */
     int32_t byte_codes; /* `codes` is U8 [N, K] instead, one code to a byte */
+    /* nmm_pack trusts the values, so it does not wait and a CUDA graph can capture it. A value that
+     * it would have refused gives wrong products. Not for a format with a permutation. */
+    int32_t unchecked;
     int64_t reserved[31];
 } nmm_plain;
 

@@ -24,12 +24,19 @@ def plain_format(scheme: str, n: int, k: int, plain: Mapping[str, Array]) -> For
     return fmt
 
 
-def pack(place: Place, fmt: Format, plain: Mapping[str, Array], byte_codes: bool = False) -> Array:
+def pack(
+    place: Place,
+    fmt: Format,
+    plain: Mapping[str, Array],
+    byte_codes: bool = False,
+    unchecked: bool = False,
+) -> Array:
+    """`unchecked` trusts the values, and so does not wait for the stream."""
     packed = place.empty((fmt.packed_bytes,), U8)
     if place.name != "meta":
         members = [place.optional(name, plain.get(name)) for name in MEMBERS]
         weight = (fmt.raw, place.describe("w", packed))
-        _native.pack(place.context, place.stream(), (*members, byte_codes), weight)
+        _native.pack(place.context, place.stream(), (*members, byte_codes, unchecked), weight)
     return packed
 
 

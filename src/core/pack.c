@@ -1,5 +1,6 @@
 /* Between the plain layout and the packed one. */
 #include "core/check.h"
+#include "core/context.h"
 #include "core/format.h"
 #include "core/weight_parts.h"
 
@@ -33,12 +34,38 @@ static nmm_status check_values(scratch *s, const weight_job *job) {
     return check_finite(s, "scales", &job->scales);
 }
 
+/* The table and x_scale go from the caller's memory to the weight, with no visit to the host. */
+static nmm_status pack_unchecked(const scratch *s, const nmm_plain *plain, const nmm_format *format,
+                                 const weight_job *job) {
+    const layout *l = &job->layout;
+    nmm_plain shapes = plain_shapes(format, l);
+    view table, x_scale, perm;
+    if (format->has_perm)
+        return REFUSE("unchecked: the format has a permutation, which must be checked");
+    TRY(check_member(s->context, "table", &plain->table, &shapes.table, false, &table));
+    TRY(check_member(s->context, "x_scale", &plain->x_scale, &shapes.x_scale, false, &x_scale));
+    TRY(check_member(s->context, "perm", &plain->perm, &shapes.perm, false, &perm));
+    const float *built_in = family_of(format->family)->table;
+    if (built_in) table = dense_view((void *)built_in, NMM_F32, 1, l->table_floats);
+    TRY(run_job(s, job));
+    if (table.data) {
+        view to = dense_view(job->packed + l->table_at, NMM_F32, table.rows, table.cols);
+        TRY(copy_view(s->context, &to, &table, s->stream));
+    }
+    if (!x_scale.data) return NMM_OK;
+    view to = dense_view(job->packed + l->x_scale_at, NMM_F32, 1, 1);
+    size_t padded = (size_t)(l->perm_at - l->x_scale_at);
+    TRY(s->context->backend->fill(s->context, to.data, 0, padded, s->stream));
+    return copy_view(s->context, &to, &x_scale, s->stream);
+}
+
 static nmm_status pack(scratch *s, const nmm_plain *plain, const nmm_weight *weight) {
     layout l;
     trailer t;
     TRY(check_weight(s->context, "weight", weight, &l));
     weight_job job = whole_weight_job(TASK_PACK, &l, weight->data);
     TRY(take_members(s->context, plain, plain_shapes(&weight->format, &l), &job));
+    if (plain->unchecked) return pack_unchecked(s, plain, &weight->format, &job);
     TRY(read_trailer(s, &weight->format, &l, plain, &t));
     TRY(check_values(s, &job));
     TRY(run_job(s, &job));

@@ -6,6 +6,8 @@ import torch
 from oracle import SCHEMES, assert_same_weight, dense_of, make_weight, relative_error
 
 import nibblemm as nm
+from nibblemm import _plain
+from nibblemm._places import torch_place
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -122,3 +124,18 @@ def test_copies_hold_the_same_weight_and_pickles_the_plain_form(device):
 def test_codes_are_dense_in_memory():
     sizes = {bits: make_weight(f"w{bits}a16-g128", 256, 1024).nbytes for bits in (2, 3, 4, 8)}
     assert sizes == {bits: 256 * (1024 * bits // 8 + 8 * 2) for bits in sizes}
+
+
+@pytest.mark.parametrize("scheme", ["w4a8", "w3a16-g128-zp", "nf4-g64", "lut4x2-g128"])
+def test_packing_without_checks_gives_the_same_bytes(device, scheme):
+    w = make_weight(scheme, 70, 192, device, x_scale=0.5 if scheme == "w4a8" else None)
+    plain = _plain.unpack(w._format, w._packed)
+    packed = _plain.pack(torch_place(device), w._format, plain, unchecked=True)
+    assert torch.equal(packed, w._packed)
+
+
+def test_a_permutation_is_never_trusted():
+    w = make_weight("w4a16", 8, 32, perm=torch.randperm(32))
+    plain = _plain.unpack(w._format, w._packed)
+    with pytest.raises(ValueError, match="permutation, which must be checked"):
+        _plain.pack(torch_place("cpu"), w._format, plain, unchecked=True)
