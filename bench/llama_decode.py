@@ -2,7 +2,8 @@
 
 The block is compiled once, and serves all the layers. One CUDA graph holds a whole step: the
 embedding, the blocks with attention over a static cache, the output head and the greedy choice.
-The output head is quantized too, unless --dense-head.
+The output head is quantized too, unless --dense-head. Each scheme is timed again with its
+launches overlapped.
 """
 
 import gc
@@ -12,7 +13,7 @@ import torch
 from timing import make_parser, microseconds, start_on
 from torch import Tensor, nn
 
-from nibblemm.torch import quantize_model
+from nibblemm.torch import overlap_launches, quantize_model
 
 
 @dataclass
@@ -107,7 +108,7 @@ def main() -> None:
     args = parser.parse_args()
     start_on(args.device)
     torch.set_default_dtype(torch.bfloat16)
-    torch._dynamo.config.recompile_limit += len(args.schemes)
+    torch._dynamo.config.recompile_limit += 2 * len(args.schemes)
     print(f"{'scheme':<16}{'weights GB':>11}{'ms a token':>12}{'tokens/s':>10}{'speed-up':>10}")
     times = []
     for scheme in ["bf16", *args.schemes]:
@@ -115,13 +116,15 @@ def main() -> None:
             model = Llama(TINY if args.tiny else Sizes())
         if scheme != "bf16":
             quantize_model(model, {"head": None if args.dense_head else scheme, "*": scheme})
-        times.append(step_microseconds(model, args.device))
         gigabytes = sum(parameter.nbytes for parameter in model.parameters()) / 1e9
-        print(
-            f"{scheme:<16}{gigabytes:>11.2f}{times[-1] / 1e3:>12.3f}{1e6 / times[-1]:>10.1f}"
-            f"{times[0] / times[-1]:>10.2f}",
-            flush=True,
-        )
+        for overlap in (False,) if scheme == "bf16" else (False, True):
+            overlap_launches(model, overlap)
+            times.append(step_microseconds(model, args.device))
+            print(
+                f"{scheme:<16}{gigabytes:>11.2f}{times[-1] / 1e3:>12.3f}{1e6 / times[-1]:>10.1f}"
+                f"{times[0] / times[-1]:>10.2f}{'  overlapped' * overlap}",
+                flush=True,
+            )
         del model
         gc.collect()  # a compiled block refers to itself
 

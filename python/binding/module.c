@@ -214,6 +214,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "VERSION", nmm_version()) < 0 ||
                    PyModule_AddIntConstant(module, "PACKED_VERSION", nmm_packed_version()) < 0 ||
+                   PyModule_AddIntConstant(module, "OVERLAP", NMM_OVERLAP) < 0 ||
                    PyModule_AddIntConstant(module, "FAST_ACCUMULATION", NMM_FAST_ACCUMULATION) < 0))
         Py_CLEAR(module);
     return module;

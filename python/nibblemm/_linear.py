@@ -21,6 +21,7 @@ def linear(
     config: str | None = None,
     *,
     fast_accumulation: bool = False,
+    overlap: bool = False,
 ) -> Array:
     """x @ W.T + bias, for `x` of [..., K]. On a GPU it queues work on torch's current stream.
 
@@ -28,10 +29,13 @@ def linear(
     out_dtype: by default that of `x`, or float32 for codes.
     config: a name from `configs`, in place of the library's choice.
     fast_accumulation: lets fp8 on Hopper keep its sum in the tensor core, with about 13 bits.
+    overlap: from Hopper on, start while the stream's previous kernel, which must not write the
+        weight, still runs.
     """
     check_weight("w", w)
     y_dtype = 0 if out_dtype is None else dtype_id("out_dtype", out_dtype)
     flags = _native.FAST_ACCUMULATION if fast_accumulation else 0
+    flags |= _native.OVERLAP if overlap else 0
     if isinstance(x, np.ndarray) or not hasattr(x, "data_ptr"):
         float_output(NUMPY, "out_dtype", y_dtype)
         return multiply(w._format, w._packed, x, bias, x_scales, y_dtype, config, flags)

@@ -12,6 +12,7 @@ _Options: TypeAlias = tuple[_Array | bool | None, ...]
 VERSION: str
 PACKED_VERSION: int
 FAST_ACCUMULATION: int
+OVERLAP: int
 
 def create_context(device: str, /) -> int: ...
 def describe_format(

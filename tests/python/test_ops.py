@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import nibblemm as nm
-from nibblemm.torch import Linear
+from nibblemm.torch import Linear, overlap_launches
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +69,19 @@ def test_inductor_and_its_graphs(device):
         for _ in range(4):  # a warm-up, a recording, then replays
             x = inputs(6, device)
             assert torch.equal(compiled(x), layer(x))
+
+
+@pytest.mark.parametrize("scheme", ["w4a16-g64", "w8a8"])
+def test_overlapped_launches_keep_the_bits(device, scheme):
+    model = torch.nn.Sequential(*(Linear(make_weight(scheme, 192, 192, device)) for _ in range(4)))
+    x = inputs(1, device)
+    wanted = model(x)
+    overlap_launches(model)
+    graph = make_fx(model)(x)
+    products = graph.graph.find_nodes(op="call_function", target=torch.ops.nibblemm.linear.default)
+    assert [node.args[-1] for node in products] == [nm._native.OVERLAP] * 4
+    assert torch.equal(model(x), wanted)
+    assert torch.equal(graph(x), wanted)
 
 
 def test_the_functions_compile_too(device):

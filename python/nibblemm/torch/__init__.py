@@ -4,7 +4,7 @@
 """
 
 from nibblemm.torch._files import load_model, save_model
-from nibblemm.torch._linear import Linear
+from nibblemm.torch._linear import Linear, overlap_launches
 from nibblemm.torch._quantize import Report, quantize_model
 
-__all__ = ["Linear", "Report", "load_model", "quantize_model", "save_model"]
+__all__ = ["Linear", "Report", "load_model", "overlap_launches", "quantize_model", "save_model"]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from nibblemm import _ops
 from nibblemm._format import Format
 from nibblemm._linear import linear
+from nibblemm._native import OVERLAP
 from nibblemm._quantize import fit_table, quantize
 from nibblemm._weight import Weight, check_weight, wrap
 from nibblemm.torch._offload import teach_to_pack
@@ -59,6 +60,8 @@ class Linear(nn.Linear):
     """
 
     packed: nn.Parameter
+    overlap = False
+    """See `overlap_launches`."""
     _is_hf_initialized = True
 
     def __init__(
@@ -119,7 +122,8 @@ class Linear(nn.Linear):
             if torch.is_autocast_enabled(kind):
                 x = x.to(torch.get_autocast_dtype(kind))
         packed = self._parameter("packed")
-        return _ops.linear(self._format, packed, x, bias, None, 0, self.kernel_config, 0)
+        flags = OVERLAP if self.overlap else 0
+        return _ops.linear(self._format, packed, x, bias, None, 0, self.kernel_config, flags)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scheme={self._format.scheme}"
@@ -194,3 +198,11 @@ class Linear(nn.Linear):
         else:
             self._hold(weight.to(self.packed.device))
         return weight._format
+
+
+def overlap_launches(model: nn.Module, enabled: bool = True) -> None:
+    """Lets each quantized layer of `model` start, and fetch its weight, before the stream's
+    previous kernel ends. That kernel must not write the weight. It acts from Hopper on."""
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.overlap = enabled
