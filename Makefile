@@ -10,12 +10,16 @@ export PYTHON
 BIN := $(abspath $(VENV))/bin
 # How the library finds an NVRTC that pip installed.
 IN_VENV := VIRTUAL_ENV='$(abspath $(VENV))' PATH='$(BIN)':"$$PATH"
+# uv is several times faster, but does not read pip's settings, such as a mirror.
+pip_install = '$(BIN)/uv' pip install --quiet --python '$(BIN)/python' \
+                  --reinstall-package nibblemm $(1) || \
+              '$(BIN)/pip' install --quiet --no-compile $(1)
 CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 COMPILE := MAKEFLAGS=-s cmake --build $(BUILD) --parallel $(JOBS)
 sources = $(shell find $(wildcard include src tests examples python bench) $(1))
 
 .NOTPARALLEL:
-.PHONY: all run test test-c test-python lint format install clean
+.PHONY: all run test test-c test-python test-arm lint format install clean
 
 all:
 	@tools/set-up build
@@ -33,13 +37,16 @@ test-c: all $(VENV)/.made
 	$(CONFIGURE)
 	$(COMPILE)
 	@case $$($(IN_VENV) $(BUILD)/nibblemm info | grep '^NVRTC *not usable') in \
-	    *-cu12*) '$(BIN)/pip' install --quiet nvidia-cuda-nvrtc-cu12 ;; \
-	    ?*) '$(BIN)/pip' install --quiet 'nvidia-cuda-nvrtc==13.0.*' ;; \
+	    *-cu12*) $(call pip_install,nvidia-cuda-nvrtc-cu12) ;; \
+	    ?*) $(call pip_install,'nvidia-cuda-nvrtc==13.0.*') ;; \
 	esac
 	cd $(BUILD) && $(IN_VENV) ctest --output-on-failure --no-tests=error
 
 test-python: $(VENV)/.package
 	$(IN_VENV) pytest tests/python
+
+test-arm:
+	tests/neon.sh $(BUILD)/arm
 
 lint: $(VENV)/.package
 	@tools/set-up lint
@@ -66,9 +73,10 @@ $(VENV)/.made:
 	@tools/set-up build
 	@tools/set-up test
 	$(PYTHON) -m venv $(VENV)
+	'$(BIN)/pip' install --quiet uv
 	@touch $@
 
 $(VENV)/.package: $(VENV)/.made pyproject.toml CMakeLists.txt \
                   $(shell find include src python -type f ! -name '*.pyc')
-	'$(BIN)/pip' install --quiet --no-compile '.[test,lint]'
+	$(call pip_install,'.[test,lint]')
 	@touch $@
