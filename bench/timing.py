@@ -4,7 +4,6 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -19,29 +18,27 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def start_on(device: torch.device) -> None:
-    """Names the hardware, and leaves the default stream, which a graph cannot capture."""
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def use_device(device: torch.device) -> None:
+    """Leaves the default stream, which a graph cannot capture."""
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
         torch.cuda.set_stream(torch.cuda.Stream())
-    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    print(f"{name}, torch {torch.__version__}", flush=True)
+
+
+def start_on(device: torch.device) -> None:
+    use_device(device)
+    print(f"{device_name(device)}, torch {torch.__version__}", flush=True)
 
 
 def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize()
-
-
-def compile_together(calls: list[Callable[[], Any]], device: torch.device) -> None:
-    """Makes each call once, on many threads, so that their kernels compile side by side."""
-    wait_for(device)
-    with ThreadPoolExecutor() as pool:
-        for _ in pool.map(lambda call: call() is None, calls):
-            pass
-    wait_for(device)
 
 
 def microseconds(work: Callable[[], Any], device: torch.device, repeats: int = 7) -> float:
@@ -55,8 +52,10 @@ def microseconds(work: Callable[[], Any], device: torch.device, repeats: int = 7
         return statistics.median(times) * 1e6
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
-    work()
-    graph.capture_end()
+    try:
+        work()
+    finally:
+        graph.capture_end()
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for mark in marks:  # the first replay warms up, and lets the host run ahead
         graph.replay()

@@ -1,0 +1,1 @@
+"""The parts of `peers.py`. Each `with_*.py` calls one library, through its `product`."""
