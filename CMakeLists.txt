@@ -21,7 +21,7 @@ find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS C)
 
 # The whole library with its inner names visible, for the command and the tests.
-file(GLOB core_sources CONFIGURE_DEPENDS src/core/*.c)
+file(GLOB core_sources CONFIGURE_DEPENDS src/core/*.c src/tune/*.c)
 add_library(nibblemm_objects OBJECT ${core_sources})
 target_include_directories(nibblemm_objects PUBLIC include src)
 target_compile_definitions(nibblemm_objects PUBLIC _GNU_SOURCE)

@@ -113,7 +113,7 @@ static nmm_status bench_layer(bench *b, int first) {
         format.n = smaller(format.n, WEIGHT_PERIOD);
         generator g = {(uint64_t)scheme};
         ref_weight period = random_weight(&g, &format, ANY_VALUES);
-        TRY(stage_packed_weight(&b->stage, &period, layer.n));
+        TRY(stage_weight(&b->stage, &period, layer.n));
         for (int i = first; i < s->shapes.count; i++)
             if (same_layer(items[i].size, layer)) TRY(bench_one(b, &period, &items[i]));
         temporary_release(mark);

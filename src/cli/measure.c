@@ -7,6 +7,7 @@
 
 #define SAMPLED_ROWS 6
 #define SAMPLED_COLS 48
+#define MOST_GRAPH_NODES 1024 /* a longer graph is slow to build */
 
 nmm_problem without_pass(const nmm_problem *whole) {
     nmm_problem alone = *whole;
@@ -19,6 +20,14 @@ nmm_problem without_pass(const nmm_problem *whole) {
 
 bool has_pass(const nmm_problem *whole) {
     return family_of(whole->format.family)->x_codes || whole->format.hadamard;
+}
+
+nmm_status stage_weight(stage *s, const ref_weight *period, int64_t n) {
+    nmm_format format = period->format;
+    format.n = n;
+    nmm_plain plain = callers_plain(period);
+    plain.byte_codes = 1;
+    return stage_packed_weight(s, &format, &plain);
 }
 
 nmm_status prepare_workload(stage *s, const ref_weight *period, workload *w) {
@@ -38,12 +47,24 @@ nmm_status prepare_workload(stage *s, const ref_weight *period, workload *w) {
     return stage_reserve(s, Y, elements_bytes(p.y_dtype, p.m * p.n));
 }
 
+/* The median of three batches, after a short one that warms up. No run is replayed. */
+static nmm_status time_fresh_batches(stage *s, timed_run run, void *argument, int count,
+                                     double *microseconds) {
+    lap laps[] = {{.runs = (count + 3) / 4}, {.runs = count}, {.runs = count}, {.runs = count}};
+    TRY(s->device->backend->time_laps(s->device, run, argument, laps, COUNT_OF(laps)));
+    double a = laps[1].microseconds, b = laps[2].microseconds, c = laps[3].microseconds;
+    *microseconds = fmax(fmin(a, b), fmin(fmax(a, b), c));
+    return NMM_OK;
+}
+
 /* Sizes the batches from the time of a single run, so that none is longer than it needs to be. */
 static nmm_status time_batches(stage *s, timed_run run, void *argument, double once, bool brief,
                                double *microseconds) {
     bool gpu = is_gpu(s->device);
-    double batch = (gpu ? 1000.0 : 10000.0) / (brief ? 2 : 1);
-    int64_t count = (int64_t)fmin(ceil(batch / fmax(once, 1)), 256);
+    double batch = gpu ? (brief ? 250 : 1000) : (brief ? 5000 : 10000);
+    int64_t count = (int64_t)fmin(ceil(batch / fmax(once, 1)), gpu && brief ? 64 : 256);
+    if (gpu && (brief || s->weight_copies > MOST_GRAPH_NODES))
+        return time_fresh_batches(s, run, argument, (int)count, microseconds);
     /* A graph replays the copies that it captured, so it must hold them all. */
     if (gpu) count = round_up(count, s->weight_copies);
     int repeats = brief || once > 10 * batch ? 3 : once > batch ? 5 : 7;

@@ -3,7 +3,11 @@
 #define NMM_CLI_MEASURE_H
 
 #include "cli/baseline.h"
-#include "cli/stage.h"
+#include "tune/stage.h"
+
+/* Rows that repeat: whole blocks of scales, but no multiple of a tile of 256. */
+#define WEIGHT_PERIOD 384
+#define X_PERIOD 37
 
 /* A product whose operands are in place, with what it must give. */
 typedef struct workload {
@@ -18,6 +22,8 @@ typedef struct workload {
 nmm_problem without_pass(const nmm_problem *whole);
 bool has_pass(const nmm_problem *whole);
 
+/* Puts a weight of `n` rows on the stage. */
+nmm_status stage_weight(stage *s, const ref_weight *period, int64_t n);
 /* Fills in the rest from `problem` and `flags`. `period` is the weight that is on the stage. */
 nmm_status prepare_workload(stage *s, const ref_weight *period, workload *w);
 /* A `brief` time is good enough to rank configs by. A wrong result is printed, and not timed. */

@@ -22,7 +22,7 @@ static void pack_a_small_weight(nmm_context *device, nmm_format format) {
     generator g = {0};
     ref_weight w = random_weight(&g, &format, ANY_VALUES);
     stage s = {.device = device, .info.cache_bytes = 1};
-    stage_packed_weight(&s, &w, 1);
+    stage_weight(&s, &w, 1);
     stage_close(&s);
     temporary_release(mark);
 }

@@ -45,6 +45,12 @@ typedef struct kernel kernel;
 /* Queues run number `index` of something to be timed. */
 typedef nmm_status (*timed_run)(void *argument, int index, void *stream);
 
+/* Runs that are timed together. */
+typedef struct lap {
+    int runs;
+    double microseconds; /* of one of them */
+} lap;
+
 typedef struct backend {
     const char *name; /* a device's name, before any ":N" */
     /* Sets context->state. `index` is -1 for the current device; `arch` may be NULL. */
@@ -64,6 +70,12 @@ typedef struct backend {
     /* The time of one run, in microseconds: the median over `repeats` batches of `count` runs. */
     nmm_status (*time)(nmm_context *context, timed_run run, void *argument, int count, int repeats,
                        double *microseconds);
+    /* Times each lap once, back to back, after the default stream's work. `run` gets the lap's
+     * index. Unlike `time` it replays nothing, so every run can have operands of its own. */
+    nmm_status (*time_laps)(nmm_context *context, timed_run run, void *argument, lap *laps,
+                            int count);
+    /* Whether work on the stream would be recorded, and not run. NULL if that never happens. */
+    bool (*is_capturing)(nmm_context *context, void *stream);
 
     nmm_status (*run_rows_job)(nmm_context *context, const rows_job *job, void *stream);
     nmm_status (*run_weight_job)(nmm_context *context, const weight_job *job, void *stream);

@@ -46,6 +46,17 @@ static nmm_status cpu_time(nmm_context *context, timed_run run, void *argument, 
     return status;
 }
 
+static nmm_status cpu_time_laps(nmm_context *context, timed_run run, void *argument, lap *laps,
+                                int count) {
+    (void)context;
+    for (int index = 0; index < count; index++) {
+        double start = now_microseconds();
+        for (int i = 0; i < laps[index].runs; i++) TRY(run(argument, index, NULL));
+        laps[index].microseconds = (now_microseconds() - start) / laps[index].runs;
+    }
+    return NMM_OK;
+}
+
 static nmm_status cpu_check_memory(nmm_context *context, const char *name, const void *data) {
     (void)context, (void)name, (void)data;
     return NMM_OK;
@@ -104,6 +115,7 @@ const backend cpu_backend = {
     .workspace_bytes = cpu_workspace_bytes,
     .launch = cpu_launch,
     .time = cpu_time,
+    .time_laps = cpu_time_laps,
     .run_rows_job = cpu_run_rows_job,
     .run_weight_job = cpu_run_weight_job,
     .check_memory = cpu_check_memory,

@@ -106,9 +106,11 @@ typedef struct pool_properties {
     X(destroy_stream, cuStreamDestroy_v2, (void *))                                                \
     X(synchronize, cuStreamSynchronize, (void *))                                                  \
     X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int *))                           \
+    X(stream_is_capturing, cuStreamIsCapturing, (void *, int *))                                   \
     X(begin_capture, cuStreamBeginCapture_v2, (void *, int))                                       \
     X(end_capture, cuStreamEndCapture, (void *, void **))                                          \
     X(instantiate_graph, cuGraphInstantiateWithFlags, (void **, void *, unsigned long long))       \
+    X(upload_graph, cuGraphUpload, (void *, void *))                                               \
     X(launch_graph, cuGraphLaunch, (void *, void *))                                               \
     X(destroy_graph, cuGraphDestroy, (void *))                                                     \
     X(destroy_instance, cuGraphExecDestroy, (void *))                                              \

@@ -60,6 +60,8 @@ nmm_status gpu_fill(nmm_context *context, void *to, uint8_t byte, size_t bytes, 
 nmm_status gpu_synchronize(nmm_context *context, void *stream);
 nmm_status gpu_time(nmm_context *context, timed_run run, void *argument, int count, int repeats,
                     double *microseconds);
+nmm_status gpu_time_laps(nmm_context *context, timed_run run, void *argument, lap *laps, int count);
+bool gpu_is_capturing(nmm_context *context, void *stream);
 
 nmm_status gpu_compile(nmm_context *context, const problem *p, const config *c, kernel **made);
 size_t gpu_workspace_bytes(const kernel *k, int64_t m);

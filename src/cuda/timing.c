@@ -1,4 +1,4 @@
-/* Timing by replaying one CUDA graph of back-to-back runs, which leaves the host out of it. */
+/* Timing by CUDA graphs of back-to-back runs, which leave the host out of it. */
 #include <stdlib.h>
 
 #include "cuda/gpu.h"
@@ -6,22 +6,28 @@
 #define MAX_REPEATS 63
 
 typedef struct stopwatch {
-    void *stream, *graph, *instance;
+    void *stream, *instance;
     void *events[MAX_REPEATS + 1];
 } stopwatch;
 
-static nmm_status capture(stopwatch *w, timed_run run, void *argument, int count) {
-    /* The stream is our own, so it first waits for whatever made the operands. */
-    TRY(driver_status(driver.synchronize_context(), "the GPU's work"));
-    TRY(driver_status(driver.create_stream(&w->stream, STREAM_NON_BLOCKING), "making a stream"));
-    TRY(run(argument, 0, w->stream));
-    TRY(driver_status(driver.begin_capture(w->stream, CAPTURE_RELAXED), "starting a capture"));
+/* The stream is our own, so it first waits for the default one, which made the operands. */
+static nmm_status open_stream(void **stream) {
+    TRY(driver_status(driver.synchronize(NULL), "the GPU's work"));
+    return driver_status(driver.create_stream(stream, STREAM_NON_BLOCKING), "making a stream");
+}
+
+/* Every run gets `index`, or its own number if that is negative. */
+static nmm_status capture(void *stream, timed_run run, void *argument, int index, int count,
+                          void **instance) {
+    TRY(driver_status(driver.begin_capture(stream, CAPTURE_RELAXED), "starting a capture"));
     nmm_status status = NMM_OK;
-    for (int i = 0; i < count && status == NMM_OK; i++) status = run(argument, i, w->stream);
-    int result = driver.end_capture(w->stream, &w->graph);
-    TRY(status);
-    if (result == 0) result = driver.instantiate_graph(&w->instance, w->graph, 0);
-    return driver_status(result, "capturing a graph");
+    for (int i = 0; i < count && status == NMM_OK; i++)
+        status = run(argument, index < 0 ? i : index, stream);
+    void *graph = NULL;
+    int result = driver.end_capture(stream, &graph);
+    if (status == NMM_OK && result == 0) result = driver.instantiate_graph(instance, graph, 0);
+    if (graph) driver.destroy_graph(graph);
+    return status == NMM_OK ? driver_status(result, "capturing a graph") : status;
 }
 
 static int by_value(const void *a, const void *b) {
@@ -53,13 +59,74 @@ nmm_status gpu_time(nmm_context *context, timed_run run, void *argument, int cou
     stopwatch w = {0};
     float milliseconds = 0;
     TRY(enter_gpu(gpu_of(context), &v));
-    nmm_status status = capture(&w, run, argument, count);
+    nmm_status status = open_stream(&w.stream);
+    if (status == NMM_OK) status = run(argument, 0, w.stream);
+    if (status == NMM_OK) status = capture(w.stream, run, argument, -1, count, &w.instance);
     if (status == NMM_OK)
         status = replay(&w, (int)larger(1, smaller(repeats, MAX_REPEATS)), &milliseconds);
     *microseconds = 1000.0 * milliseconds / count;
     for (int i = 0; i < COUNT_OF(w.events) && w.events[i]; i++) driver.destroy_event(w.events[i]);
     if (w.instance) driver.destroy_instance(w.instance);
-    if (w.graph) driver.destroy_graph(w.graph);
     if (w.stream) driver.destroy_stream(w.stream);
     return leave_gpu(&v, status);
+}
+
+typedef struct lap_record {
+    void *instance; /* NULL for a single run, which needs no graph */
+    void *start;
+} lap_record;
+
+/* A graph that is uploaded beforehand starts as fast as one that has already run. */
+static nmm_status run_laps(void *stream, timed_run run, void *argument, lap *laps, int count,
+                           lap_record *records) {
+    for (int i = 0; i <= count; i++) {
+        TRY(driver_status(driver.create_event(&records[i].start, 0), "timing"));
+        if (i == count || laps[i].runs == 1) continue;
+        TRY(capture(stream, run, argument, i, laps[i].runs, &records[i].instance));
+        TRY(driver_status(driver.upload_graph(records[i].instance, stream), "uploading a graph"));
+    }
+    for (int i = 0; i <= count; i++) {
+        TRY(driver_status(driver.record_event(records[i].start, stream), "timing"));
+        if (records[i].instance)
+            TRY(driver_status(driver.launch_graph(records[i].instance, stream), "timing"));
+        else if (i < count) TRY(run(argument, i, stream));
+    }
+    TRY(driver_status(driver.synchronize(stream), "the GPU's work"));
+    for (int i = 0; i < count; i++) {
+        float milliseconds;
+        TRY(driver_status(
+            driver.event_interval(&milliseconds, records[i].start, records[i + 1].start),
+            "timing"));
+        laps[i].microseconds = 1000.0 * milliseconds / laps[i].runs;
+    }
+    return NMM_OK;
+}
+
+nmm_status gpu_time_laps(nmm_context *context, timed_run run, void *argument, lap *laps,
+                         int count) {
+    visit v;
+    TRY(enter_gpu_for_setup(gpu_of(context), &v));
+    lap_record *records = calloc((size_t)count + 1, sizeof *records);
+    if (!records) return leave_gpu(&v, NO_MEMORY("timings"));
+    void *stream = NULL;
+    nmm_status status = open_stream(&stream);
+    if (status == NMM_OK) status = run_laps(stream, run, argument, laps, count, records);
+    if (status != NMM_OK && stream) driver.synchronize(stream);
+    for (int i = 0; i <= count && records[i].start; i++) {
+        if (records[i].instance) driver.destroy_instance(records[i].instance);
+        driver.destroy_event(records[i].start);
+    }
+    if (stream) driver.destroy_stream(stream);
+    free(records);
+    return leave_gpu(&v, status);
+}
+
+/* The default stream answers with an error while a stream that it would wait for is captured. */
+bool gpu_is_capturing(nmm_context *context, void *stream) {
+    visit v;
+    int capturing = 0;
+    if (enter_gpu(gpu_of(context), &v) != NMM_OK) return true;
+    int result = driver.stream_is_capturing(stream, &capturing);
+    (void)leave_gpu(&v, NMM_OK);
+    return result != 0 || capturing;
 }

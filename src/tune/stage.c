@@ -1,9 +1,14 @@
-#include "cli/stage.h"
+#include "tune/stage.h"
+
+#include "core/error.h"
 
 #define COPY_ALIGNMENT 1024
 #define ASSUMED_CACHE_BYTES ((int64_t)64 << 20)
-/* Beyond this many launches a graph is slow to build, and only a toy of a layer needs them. */
-#define MAX_COPIES 8192
+#define MAX_COPIES 8192 /* only a toy of a layer would need more */
+
+size_t row_pitch(const nmm_array *a) {
+    return (size_t)ceil_div(a->row_stride * dtype_bits((int)a->dtype), 8);
+}
 
 nmm_status stage_reserve(stage *s, int which, size_t bytes) {
     buffer *b = &s->buffers[which];
@@ -17,9 +22,10 @@ nmm_status stage_reserve(stage *s, int which, size_t bytes) {
 
 /* Doubles the first `filled` bytes until there are `bytes`. */
 static nmm_status repeat(stage *s, uint8_t *data, size_t filled, size_t bytes) {
-    for (; filled < bytes; filled *= 2)
-        TRY(nmm_copy(s->device, data + filled, data,
-                     filled < bytes - filled ? filled : bytes - filled, NULL));
+    for (; filled < bytes; filled *= 2) {
+        size_t part = filled < bytes - filled ? filled : bytes - filled;
+        TRY(s->device->backend->copy(s->device, data + filled, part, data, part, part, 1, NULL));
+    }
     return NMM_OK;
 }
 
@@ -27,7 +33,7 @@ nmm_status stage_rows(stage *s, int which, const nmm_array *period, int64_t rows
                       nmm_array *placed) {
     *placed = *period;
     if (!period->data) return NMM_OK;
-    size_t row_bytes = elements_bytes(period->dtype, period->row_stride);
+    size_t row_bytes = row_pitch(period);
     size_t given = row_bytes * (size_t)smaller(period->rows, rows),
            bytes = row_bytes * (size_t)rows;
     TRY(stage_reserve(s, which, bytes));
@@ -51,16 +57,16 @@ static nmm_status make_copies(stage *s) {
                   s->weight_stride * (size_t)s->weight_copies);
 }
 
-nmm_status stage_packed_weight(stage *s, const ref_weight *period, int64_t n) {
-    nmm_weight weight = {.format = period->format};
-    weight.format.n = n;
+nmm_status stage_packed_weight(stage *s, const nmm_format *format, const nmm_plain *period) {
+    nmm_weight weight = {.format = *format};
     nmm_format_info info;
-    TRY(nmm_format_describe(&weight.format, &info));
-    nmm_plain host = callers_plain(period), plain = {.byte_codes = 1};
-    TRY(stage_rows(s, CODES, &host.codes, n, &plain.codes));
-    TRY(stage_rows(s, SCALES, &host.scales, ceil_div(n, period->scale_rows), &plain.scales));
-    TRY(stage_rows(s, ZEROS, &host.zeros, n, &plain.zeros));
-    TRY(stage_rows(s, TABLE, &host.table, host.table.rows, &plain.table));
+    TRY(nmm_format_describe(format, &info));
+    nmm_plain plain = {.byte_codes = period->byte_codes};
+    TRY(stage_rows(s, CODES, &period->codes, format->n, &plain.codes));
+    TRY(stage_rows(s, SCALES, &period->scales, info.plain.scales.rows, &plain.scales));
+    TRY(stage_rows(s, ZEROS, &period->zeros, format->n, &plain.zeros));
+    TRY(stage_rows(s, TABLE, &period->table, period->table.rows, &plain.table));
+    TRY(stage_rows(s, PERM, &period->perm, 1, &plain.perm));
     TRY(reserve_copies(s, info.packed_bytes));
     weight.data = s->buffers[WEIGHTS].data;
     weight.bytes = info.packed_bytes;
@@ -70,7 +76,7 @@ nmm_status stage_packed_weight(stage *s, const ref_weight *period, int64_t n) {
 
 nmm_status stage_dense_weight(stage *s, const nmm_array *period, int64_t n) {
     nmm_array placed;
-    TRY(reserve_copies(s, elements_bytes(period->dtype, n * period->cols)));
+    TRY(reserve_copies(s, (size_t)n * row_pitch(period)));
     TRY(stage_rows(s, WEIGHTS, period, n, &placed));
     return make_copies(s);
 }

@@ -1,13 +1,9 @@
-/* The device memory of a benchmark. Large operands are a few random rows, repeated on the device,
- * so that they cost no time to make and the reference knows all of them. */
-#ifndef NMM_CLI_STAGE_H
-#define NMM_CLI_STAGE_H
+/* The device memory of a measurement. Large operands are a few random rows, repeated on the device,
+ * so that they cost no time to make and their product is known everywhere. */
+#ifndef NMM_TUNE_STAGE_H
+#define NMM_TUNE_STAGE_H
 
-#include "verify/tester.h"
-
-/* Whole blocks of scales, but no multiple of a tile of 256. */
-#define WEIGHT_PERIOD 384
-#define X_PERIOD 37
+#include "core/context.h"
 
 /* It only grows, and loses its contents when it does. */
 typedef struct buffer {
@@ -15,8 +11,9 @@ typedef struct buffer {
     size_t bytes;
 } buffer;
 
-enum { WEIGHTS, CODES, SCALES, ZEROS, TABLE, X, X_SCALES, Y, WORKSPACE, BUFFERS };
+enum { WEIGHTS, CODES, SCALES, ZEROS, TABLE, PERM, X, X_SCALES, Y, WORKSPACE, BUFFERS };
 
+/* All its work is on the default stream. */
 typedef struct stage {
     nmm_context *device;
     nmm_device_info info;
@@ -26,12 +23,13 @@ typedef struct stage {
     int weight_copies, next_copy;
 } stage;
 
+size_t row_pitch(const nmm_array *a);
 nmm_status stage_reserve(stage *s, int which, size_t bytes);
-/* Fills a buffer with `rows` rows, repeating those of a contiguous host array. */
+/* Fills a buffer with `rows` rows, repeating those of a host array whose row_stride is set. */
 nmm_status stage_rows(stage *s, int which, const nmm_array *period, int64_t rows,
                       nmm_array *placed);
-/* Makes the copies of a weight of `n` rows. */
-nmm_status stage_packed_weight(stage *s, const ref_weight *period, int64_t n);
+/* Makes the copies of a weight, whose rows repeat those of `period`. It takes no x_scale. */
+nmm_status stage_packed_weight(stage *s, const nmm_format *format, const nmm_plain *period);
 nmm_status stage_dense_weight(stage *s, const nmm_array *period, int64_t n);
 /* The copy that has gone unread for longest. */
 void *next_weight(stage *s);

@@ -1,0 +1,118 @@
+#include "tune/race.h"
+
+#include <stdlib.h>
+
+#include "core/error.h"
+#include "tune/host.h"
+
+#define LAUNCH_MICROSECONDS 6.0 /* what a lone launch adds to a check's time */
+#define SHORTEST_RUN_MICROSECONDS 2.5
+#define MOST_RUNS_IN_LAP 256
+/* From here on a cold start is lost in the noise, and a check's time is as good as any. */
+#define LONG_RUN_MICROSECONDS 500.0
+
+const race_rules quick_race = {.rounds = 3, .lap_microseconds = 100, .drop_beyond = 1.2};
+
+static bool has_passed(double deadline) { return deadline > 0 && seconds_now() > deadline; }
+
+nmm_status check_runners(track *t, runner *runners, int count, double deadline) {
+    bool any = false;
+    for (runner *r = runners; r < runners + count; r++) {
+        if (any && has_passed(deadline)) release_runners(r, 1);
+        if (r->kernel) TRY(track_check(t, r));
+        any |= r->kernel != NULL;
+    }
+    return NMM_OK;
+}
+
+typedef struct heat {
+    track *track;
+    runner *runners;
+    int count, runs;
+    bool is_long;
+    int rounds_run[MAX_CONFIGS];
+    double times[MAX_CONFIGS][MAX_ROUNDS];
+    lap laps[2 * MAX_CONFIGS + 1];
+    int lap_runner[2 * MAX_CONFIGS + 1];
+} heat;
+
+static nmm_status run_lap(void *argument, int index, void *stream) {
+    const heat *h = argument;
+    return track_run(h->track, &h->runners[h->lap_runner[index]], stream);
+}
+
+static double leading_time(const runner *runners, int count) {
+    double least = INFINITY;
+    for (int i = 0; i < count; i++)
+        if (runners[i].kernel) least = fmin(least, runners[i].microseconds);
+    return least;
+}
+
+static void record(heat *h, int who, double microseconds) {
+    double *sorted = h->times[who];
+    int at = h->rounds_run[who]++, count = at + 1;
+    for (; at > 0 && sorted[at - 1] > microseconds; at--) sorted[at] = sorted[at - 1];
+    sorted[at] = microseconds;
+    h->runners[who].microseconds = sorted[(count - 1) / 2];
+}
+
+static void add_lap(heat *h, int *laps, int who, int runs) {
+    h->lap_runner[*laps] = who;
+    h->laps[(*laps)++] = (lap){.runs = runs};
+}
+
+static nmm_status run_round(heat *h, int round, double slowest) {
+    int laps = 0, timed[MAX_CONFIGS], timed_count = 0;
+    for (int i = 0; i < h->count; i++) {
+        int who = round % 2 ? h->count - 1 - i : i;
+        if (!h->runners[who].kernel || h->runners[who].microseconds > slowest) continue;
+        /* An untimed lap loads the code. The first is long, for the host to get ahead. */
+        if (!h->is_long) add_lap(h, &laps, who, laps ? 1 : (h->runs + 1) / 2);
+        timed[timed_count++] = laps;
+        add_lap(h, &laps, who, h->runs);
+    }
+    nmm_context *device = h->track->stage.device;
+    if (laps) TRY(device->backend->time_laps(device, run_lap, h, h->laps, laps));
+    for (int i = 0; i < timed_count; i++)
+        record(h, h->lap_runner[timed[i]], h->laps[timed[i]].microseconds);
+    return NMM_OK;
+}
+
+nmm_status race(track *t, runner *runners, int count, race_rules rules) {
+    heat *h = calloc(1, sizeof *h);
+    if (!h) return NO_MEMORY("a race");
+    double least = leading_time(runners, count);
+    double run = fmax(least - LAUNCH_MICROSECONDS, fmax(least / 2, SHORTEST_RUN_MICROSECONDS));
+    h->track = t;
+    h->runners = runners;
+    h->count = count;
+    h->runs = (int)fmax(fmin(ceil(rules.lap_microseconds / run), MOST_RUNS_IN_LAP), 1);
+    h->is_long = least >= LONG_RUN_MICROSECONDS;
+    int round = h->is_long && rules.drop_beyond > 0;
+    for (int i = 0; i < count && round; i++) record(h, i, runners[i].microseconds);
+    nmm_status status = NMM_OK;
+    for (; round < rules.rounds && status == NMM_OK && !has_passed(rules.deadline); round++) {
+        bool drops = round > 0 && rules.drop_beyond > 0;
+        status = run_round(h, round,
+                           drops ? rules.drop_beyond * leading_time(runners, count) : INFINITY);
+    }
+    free(h);
+    return status;
+}
+
+static int by_time(const void *left, const void *right) {
+    const runner *a = left, *b = right;
+    if (!a->kernel || !b->kernel) return !a->kernel - !b->kernel;
+    return (a->microseconds > b->microseconds) - (a->microseconds < b->microseconds);
+}
+
+void sort_runners(runner *runners, int count) {
+    qsort(runners, (size_t)count, sizeof *runners, by_time);
+}
+
+void release_runners(runner *runners, int count) {
+    for (int i = 0; i < count; i++) {
+        free(runners[i].kernel);
+        runners[i].kernel = NULL;
+    }
+}
