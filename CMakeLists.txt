@@ -21,7 +21,7 @@ find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS C)
 
 # The whole library with its inner names visible, for the command and the tests.
-file(GLOB core_sources CONFIGURE_DEPENDS src/core/*.c src/tune/*.c)
+file(GLOB core_sources CONFIGURE_DEPENDS src/core/*.c)
 add_library(nibblemm_objects OBJECT ${core_sources})
 target_include_directories(nibblemm_objects PUBLIC include src)
 target_compile_definitions(nibblemm_objects PUBLIC _GNU_SOURCE)
@@ -29,6 +29,7 @@ target_link_libraries(nibblemm_objects PUBLIC m Threads::Threads ${CMAKE_DL_LIBS
                       $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_C>)
 include(src/cpu/sources.cmake)
 include(src/cuda/sources.cmake)
+include(src/tune/sources.cmake)
 
 add_library(nibblemm SHARED)
 add_library(nibblemm::nibblemm ALIAS nibblemm)
@@ -37,7 +38,7 @@ target_include_directories(nibblemm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
 set_target_properties(nibblemm PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 # The reference and the tester, and then the command. The tests link both.
-file(GLOB tool_sources CONFIGURE_DEPENDS src/verify/*.c src/cli/*.c)
+file(GLOB tool_sources CONFIGURE_DEPENDS src/verify/*.c src/fit/*.c src/cli/*.c)
 list(FILTER tool_sources EXCLUDE REGEX "/main\\.c$")
 add_library(nibblemm_tools STATIC ${tool_sources})
 target_link_libraries(nibblemm_tools PUBLIC nibblemm_objects)

@@ -1,88 +1,65 @@
+#include "cli/contest.h"
 #include "cli/measure.h"
 #include "cli/precompile.h"
 #include "cli/report.h"
 #include "core/format.h"
-
-/* How many of the configs that looked fastest are timed again, in earnest. */
-#define FINALISTS 3
+#include "fit/sweep_file.h"
 
 typedef struct bench {
     const settings *settings;
     table *out;
     stage stage;
+    contest contest;
     baseline *baseline;
     bench_item *items; /* each scheme's shapes in turn */
     int failures;
 } bench;
 
 /* A config that is wrong, or does not compile, gets NaN and lets the run go on. */
-static nmm_status measure(bench *b, const workload *w, const char *config_name, bool brief,
+static nmm_status measure(bench *b, const workload *w, const char *config_name,
                           double *microseconds) {
-    nmm_status status = measure_product(&b->stage, w, config_name, brief, microseconds);
+    nmm_status status = measure_product(&b->stage, w, config_name, microseconds);
     if (status != WRONG_RESULT && status != NMM_COMPILE_FAILED) return status;
     b->failures++;
     *microseconds = NAN;
     return NMM_OK;
 }
 
-/* The index of the least time that is not NaN, or -1. */
-static int fastest(const double *times, int count) {
-    int best = -1;
-    for (int i = 0; i < count; i++)
-        if (!isnan(times[i]) && (best < 0 || times[i] < times[best])) best = i;
-    return best;
-}
-
-/* The least of many noisy times flatters, so the winner's is a fresh one. */
-static nmm_status find_best(bench *b, const workload *w, bench_item *item, int *winner) {
-    const candidates *c = &item->configs;
-    double first_times[MAX_CONFIGS];
-    for (int i = 0; i < c->count; i++) TRY(measure(b, w, c->names[i], true, &first_times[i]));
-    for (int round = 0; round < FINALISTS; round++) {
-        int finalist = fastest(first_times, c->count);
-        if (finalist < 0) break;
-        double time;
-        first_times[finalist] = NAN;
-        TRY(measure(b, w, c->names[finalist], false, &time));
-        if (isnan(time) || time >= item->best.alone) continue;
-        item->best.alone = time;
-        *winner = finalist;
-    }
-    return NMM_OK;
-}
-
-static nmm_status sweep(bench *b, const workload *w, bench_item *item) {
+static nmm_status bench_all(bench *b, bench_item *item) {
+    race_rules rules = quick_race;
+    rules.drop_beyond = 0;
+    TRY(run_contest(&b->contest, item, rules));
     for (int i = 0; i < item->configs.count; i++) {
-        timing t = {NAN, NAN};
-        TRY(measure(b, w, item->configs.names[i], true, &t.alone));
-        add_bench_row(b->out, item, item->configs.names[i], t);
+        const runner *r = &b->contest.runners[i];
+        timing t = {r->kernel ? r->microseconds : NAN, NAN};
+        add_bench_row(b->out, item, r->config.name, t);
         item->best.alone = fmin(item->best.alone, t.alone);
     }
     return NMM_OK;
 }
 
 static nmm_status bench_one(bench *b, const ref_weight *period, bench_item *item) {
-    const settings *s = b->settings;
-    workload w = {
-        .scheme = item->scheme, .problem = without_pass(&item->problem), .flags = plan_flags(s)};
+    const char *name = item->configs.items[0].name;
+    contest *c = &b->contest;
+    if (item->configs.count > 1) {
+        TRY(run_contest(c, item, quick_race));
+        TRY(race_finalists(&c->track, c->runners, c->count, 0));
+        name = c->runners[0].config.name;
+    }
+    workload w = {.scheme = item->scheme,
+                  .problem = without_pass(&item->problem),
+                  .flags = plan_flags(b->settings)};
     TRY(prepare_workload(&b->stage, period, &w));
-    int winner = 0;
-    if (item->configs.count == 1)
-        TRY(measure(b, &w, item->configs.names[0], false, &item->best.alone));
-    else if (wants_best(s)) TRY(find_best(b, &w, item, &winner));
-    else return sweep(b, &w, item);
-
+    TRY(measure(b, &w, name, &item->best.alone));
     item->best.with_pass = item->best.alone;
     if (has_pass(&item->problem) && !isnan(item->best.alone)) {
         w.problem = item->problem;
         TRY(prepare_workload(&b->stage, period, &w));
-        TRY(measure(b, &w, item->configs.names[winner], false, &item->best.with_pass));
+        TRY(measure(b, &w, name, &item->best.with_pass));
     }
-    add_bench_row(b->out, item, item->configs.names[winner], item->best);
+    add_bench_row(b->out, item, name, item->best);
     return NMM_OK;
 }
-
-static bool same_layer(shape a, shape b) { return a.n == b.n && a.k == b.k; }
 
 static nmm_status time_dense_layer(bench *b, shape layer) {
     const shape_list *shapes = &b->settings->shapes;
@@ -109,13 +86,21 @@ static nmm_status bench_layer(bench *b, int first) {
     bench_item *items = b->items;
     for (int scheme = 0; scheme < s->scheme_count; scheme++, items += s->shapes.count) {
         void *mark = temporary_mark();
-        nmm_format format = items[first].problem.format;
-        format.n = smaller(format.n, WEIGHT_PERIOD);
-        generator g = {(uint64_t)scheme};
-        ref_weight period = random_weight(&g, &format, ANY_VALUES);
-        TRY(stage_weight(&b->stage, &period, layer.n));
-        for (int i = first; i < s->shapes.count; i++)
-            if (same_layer(items[i].size, layer)) TRY(bench_one(b, &period, &items[i]));
+        ref_weight period = {0};
+        for (bench_item *item = items + first; item < items + s->shapes.count; item++) {
+            if (!same_layer(item->size, layer)) continue;
+            if (item->configs.count > 1 && !wants_best(s)) {
+                TRY(bench_all(b, item));
+                continue;
+            }
+            if (!period.format.n) {
+                nmm_format format = item->problem.format;
+                format.n = smaller(format.n, WEIGHT_PERIOD);
+                period = random_weight(&(generator){(uint64_t)scheme}, &format, ANY_VALUES);
+                TRY(stage_weight(&b->stage, &period, layer.n));
+            }
+            TRY(bench_one(b, &period, item));
+        }
         temporary_release(mark);
     }
     return NMM_OK;
@@ -132,10 +117,26 @@ static nmm_status bench_layers(bench *b) {
         temporary_release(mark);
     }
     print_means(b->settings, b->items);
+    b->failures += b->contest.failures;
     return b->failures ? WRONG("%d measurements failed", b->failures) : NMM_OK;
 }
 
+/* As if the winner had been named by --config. */
+static nmm_status list_swept_best(const settings *s, nmm_context *device, const sweep_rows *swept,
+                                  bench_item *item) {
+    const sweep_row *best = fastest_row(rows_at(swept, item->scheme, item->size));
+    if (!best)
+        return REFUSE("%s has no time for %s at " SHAPE_FORMAT, s->best_of, item->scheme,
+                      SHAPE_PARTS(item->size));
+    settings named = *s;
+    named.config = best->config->name;
+    return list_candidates(&named, device, &item->problem, false, &item->configs);
+}
+
 static nmm_status run_on(settings *s, nmm_context *device, table *out) {
+    sweep_rows swept = {0};
+    if (s->best_of && s->config) return REFUSE("give --best-of or --config, not both");
+    if (s->best_of) TRY(load_sweep(s->best_of, &swept));
     fill_defaults(s, device);
     int count = s->scheme_count * s->shapes.count;
     bench b = {.settings = s,
@@ -150,7 +151,8 @@ static nmm_status run_on(settings *s, nmm_context *device, table *out) {
                              .dense = NAN,
                              .best = {NAN, NAN}};
         TRY(problem_at(s, item->scheme, item->size, &item->problem));
-        TRY(list_candidates(s, device, &item->problem, &item->configs));
+        if (s->best_of) TRY(list_swept_best(s, device, &swept, item));
+        else TRY(list_candidates(s, device, &item->problem, false, &item->configs));
         item->floor = floor_microseconds(&b.stage.info, &item->problem);
     }
     TRY(precompile(s, device, b.items, count));
@@ -160,7 +162,9 @@ static nmm_status run_on(settings *s, nmm_context *device, table *out) {
         printf("%s, in %s\n", baseline_name(b.baseline), dtype_name(baseline_dtype(b.baseline)));
     else if (s->given & FLAG_NO_BASELINE) printf("none\n");
     else printf("none, as %s was not found\n", is_gpu(device) ? "cuBLAS" : "a BLAS");
+    contest_open(&b.contest, device, plan_flags(s));
     nmm_status status = bench_layers(&b);
+    contest_close(&b.contest);
     close_baseline(b.baseline);
     stage_close(&b.stage);
     return status;
@@ -182,5 +186,6 @@ const command bench_command = {
         "--config takes a config's name; best, for the fastest that suits each shape; all, for a\n"
         "row for each of those; or a pattern such as 'wgmma-m128-*'. By default the library\n"
         "chooses, for six common schemes, on a 4096x4096 weight with M of 1, 16 and 256.\n",
-    .flags = SHARED_FLAGS | FLAG_OVERLAP | FLAG_FAST_ACCUMULATION | FLAG_NO_BASELINE | FLAG_TIMEOUT,
+    .flags = SHARED_FLAGS | FLAG_OVERLAP | FLAG_FAST_ACCUMULATION | FLAG_NO_BASELINE |
+             FLAG_TIMEOUT | FLAG_BEST_OF,
     .run = run_bench};

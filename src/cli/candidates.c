@@ -8,10 +8,15 @@
 
 bool wants_best(const settings *s) { return s->config && !strcmp(s->config, "best"); }
 
+static bool matches(const char *pattern, const char *name) {
+    bool negated = pattern[0] == '!';
+    return (fnmatch(pattern + negated, name, 0) == 0) != negated;
+}
+
 nmm_status list_candidates(const settings *s, nmm_context *device, const nmm_problem *wanted,
-                           candidates *found) {
+                           bool suited_only, candidates *found) {
     bool suited = wants_best(s) || (s->config && !strcmp(s->config, "all"));
-    bool pattern = s->config && strpbrk(s->config, "*?[");
+    bool pattern = s->config && strpbrk(s->config, "*?[!");
     nmm_plan_options options = {.config = suited || pattern ? NULL : s->config,
                                 .flags = plan_flags(s)};
     problem p;
@@ -23,13 +28,18 @@ nmm_status list_candidates(const settings *s, nmm_context *device, const nmm_pro
     bucket.max_m = m_bucket(wanted->max_m);
     config_list list;
     TRY(list_every_config(device, &bucket, options.flags, &list));
-    *found = (candidates){temporary((size_t)list.count, NMM_NAME_BYTES), 0, -1, chosen.reason};
+    *found = (candidates){.chosen = -1, .reason = chosen.reason};
     for (const config *c = list.items; c < list.items + list.count; c++) {
         bool is_chosen = !strcmp(c->name, chosen.config.name);
-        if (pattern ? fnmatch(s->config, c->name, 0) != 0 : !is_chosen && !(suited && c->suits_m))
-            continue;
+        bool is_wanted = pattern ? matches(s->config, c->name) && (c->suits_m || !suited_only)
+                                 : is_chosen || (suited && c->suits_m);
+        if (!is_wanted) continue;
         if (is_chosen) found->chosen = found->count;
-        memcpy(found->names[found->count++], c->name, NMM_NAME_BYTES);
+        list.items[found->count++] = *c;
     }
-    return found->count ? NMM_OK : REFUSE("no config matches \"%s\" on this device", s->config);
+    found->items = temporary((size_t)found->count, sizeof(config));
+    memcpy(found->items, list.items, (size_t)found->count * sizeof(config));
+    return found->count || suited_only
+               ? NMM_OK
+               : REFUSE("no config matches \"%s\" on this device", s->config);
 }

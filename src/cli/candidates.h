@@ -5,15 +5,15 @@
 #include "cli/command.h"
 
 typedef struct candidates {
-    char (*names)[NMM_NAME_BYTES]; /* in temporary memory */
+    config *items; /* in temporary memory */
     int count;
     int chosen;         /* the one that the library would run; -1 if it is not among them */
     const char *reason; /* for that one */
 } candidates;
 
 bool wants_best(const settings *s);
-/* Compiles nothing. */
+/* Compiles nothing. With `suited_only`, a pattern leaves out the configs that do not suit M. */
 nmm_status list_candidates(const settings *s, nmm_context *device, const nmm_problem *wanted,
-                           candidates *found);
+                           bool suited_only, candidates *found);
 
 #endif

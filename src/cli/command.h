@@ -21,6 +21,10 @@ enum {
     FLAG_NO_BASELINE = 1 << 13,
     FLAG_NO_MARGINS = 1 << 14,
     FLAG_HELP = 1 << 15,
+    FLAG_SAMPLE = 1 << 16,
+    FLAG_SEED = 1 << 17,
+    FLAG_SECONDS = 1 << 18,
+    FLAG_BEST_OF = 1 << 19,
     SHARED_FLAGS = FLAG_SCHEME | FLAG_SHAPE | FLAG_SHAPES | FLAG_DEVICE | FLAG_ARCH | FLAG_DTYPE |
                    FLAG_CONFIG | FLAG_CSV
 };
@@ -32,10 +36,11 @@ typedef struct settings {
     const char *schemes[MAX_SCHEMES];
     int scheme_count;
     shape_list shapes;
-    const char *device, *arch, *config, *csv;
+    const char *device, *arch, *config, *csv, *best_of;
     nmm_dtype dtype;
     int shard, shards; /* `shard` counts from 0 */
-    double timeout;
+    int sample, seed;
+    double timeout, seconds;
 } settings;
 
 typedef struct command {
@@ -44,7 +49,7 @@ typedef struct command {
     nmm_status (*run)(settings *s);
 } command;
 
-extern const command info_command, check_command, bench_command, plan_command;
+extern const command info_command, check_command, bench_command, plan_command, sweep_command;
 
 /* `arguments` follow the command's name. */
 nmm_status parse_flags(const command *c, int count, char **arguments, settings *s);

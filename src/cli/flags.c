@@ -14,16 +14,20 @@ static const flag flags[] = {
      "such as w4a8 or nf4-g64; repeat it, or join names by commas"},
     {FLAG_SHAPE, "--shape", "MxNxK", "Y[M,N] = X[M,K] * W[N,K]^T; may be repeated"},
     {FLAG_SHAPES, "--shapes", "LIST", "llm, diffusion, or a file with M, N and K on each line"},
+    {FLAG_SAMPLE, "--sample", "COUNT", "that many generated shapes, spread over M, N and K"},
+    {FLAG_SEED, "--seed", "NUMBER", "another sample"},
     {FLAG_DEVICE, "--device", "NAME", "cpu, cuda or cuda:N (default: a GPU if one is usable)"},
     {FLAG_ARCH, "--arch", "NAME", "force older code, such as sm_80 or avx2"},
     {FLAG_DTYPE, "--dtype", "NAME", "of floating-point X and of Y: bf16, fp16 or fp32"},
     {FLAG_CONFIG, "--config", "NAME", "see above"},
+    {FLAG_BEST_OF, "--best-of", "FILE", "at each shape, the config that won in a sweep's file"},
     {FLAG_ALL, "--all", NULL, "every config of every scheme, with every dtype of X"},
     {FLAG_SHARD, "--shard", "I/N", "only part I of N, counting from 1"},
     {FLAG_NO_MARGINS, "--no-margins", NULL, "allocate each GPU operand exactly, for a sanitizer"},
     {FLAG_OVERLAP, "--overlap", NULL, "let launches overlap (NMM_OVERLAP)"},
     {FLAG_FAST_ACCUMULATION, "--fast-accumulation", NULL, "keep fp8 sums in the tensor core"},
     {FLAG_NO_BASELINE, "--no-baseline", NULL, "do not time a dense product"},
+    {FLAG_SECONDS, "--seconds", "SECONDS", "the time limit; see above"},
     {FLAG_TIMEOUT, "--timeout", "SECONDS", "when a kernel counts as hung (GPU: 10; CPU: 0, never)"},
     {FLAG_CSV, "--csv", "FILE", "also write the results to a file"},
     {FLAG_HELP, "--help", NULL, "show this text"},
@@ -77,21 +81,34 @@ static nmm_status read_shard(const char *text, settings *s) {
     return NMM_OK;
 }
 
-static nmm_status read_seconds(const char *text, double *seconds) {
+static nmm_status read_seconds(const flag *f, const char *text, double *seconds) {
     char *end;
     *seconds = strtod(text, &end);
     if (!*end && *seconds >= 0) return NMM_OK;
-    return REFUSE("--timeout is \"%s\"; it must be a number of seconds, or 0 for none", text);
+    return REFUSE("%s is \"%s\"; it must be a number of seconds, or 0 for none", f->name, text);
 }
 
-static nmm_status take_value(unsigned id, char *value, settings *s) {
-    switch (id) {
+static nmm_status read_whole(const flag *f, const char *text, int least, int most, int *number) {
+    char *end;
+    long value = strtol(text, &end, 10);
+    if (*end || value < least || value > most)
+        return REFUSE("%s is \"%s\"; it must be from %d to %d", f->name, text, least, most);
+    *number = (int)value;
+    return NMM_OK;
+}
+
+static nmm_status take_value(const flag *f, char *value, settings *s) {
+    switch (f->id) {
     case FLAG_SCHEME: return add_schemes(s, value);
     case FLAG_SHAPE: return parse_shapes("--shape", value, &s->shapes);
     case FLAG_SHAPES: return load_shapes(value, &s->shapes);
     case FLAG_DTYPE: return read_dtype(value, &s->dtype);
     case FLAG_SHARD: return read_shard(value, s);
-    case FLAG_TIMEOUT: return read_seconds(value, &s->timeout);
+    case FLAG_TIMEOUT: return read_seconds(f, value, &s->timeout);
+    case FLAG_SECONDS: return read_seconds(f, value, &s->seconds);
+    case FLAG_SAMPLE: return read_whole(f, value, 1, MAX_SAMPLE, &s->sample);
+    case FLAG_SEED: return read_whole(f, value, 0, INT32_MAX, &s->seed);
+    case FLAG_BEST_OF: s->best_of = value; break;
     case FLAG_DEVICE: s->device = value; break;
     case FLAG_ARCH: s->arch = value; break;
     case FLAG_CONFIG: s->config = value; break;
@@ -121,7 +138,7 @@ nmm_status parse_flags(const command *c, int count, char **arguments, settings *
         if (!value && i + 1 < count && strncmp(arguments[i + 1], "--", 2) != 0)
             value = arguments[++i];
         if (!value || !*value) return REFUSE("%s needs a value: %s %s", name, name, f->value);
-        TRY(take_value(f->id, value, s));
+        TRY(take_value(f, value, s));
     }
     return NMM_OK;
 }

@@ -7,7 +7,7 @@
 
 #define SAMPLED_ROWS 6
 #define SAMPLED_COLS 48
-#define MOST_GRAPH_NODES 1024 /* a longer graph is slow to build */
+#define MOST_GRAPH_NODES 256 /* a longer graph is slow to build */
 
 nmm_problem without_pass(const nmm_problem *whole) {
     nmm_problem alone = *whole;
@@ -58,16 +58,16 @@ static nmm_status time_fresh_batches(stage *s, timed_run run, void *argument, in
 }
 
 /* Sizes the batches from the time of a single run, so that none is longer than it needs to be. */
-static nmm_status time_batches(stage *s, timed_run run, void *argument, double once, bool brief,
+static nmm_status time_batches(stage *s, timed_run run, void *argument, double once,
                                double *microseconds) {
     bool gpu = is_gpu(s->device);
-    double batch = gpu ? (brief ? 250 : 1000) : (brief ? 5000 : 10000);
-    int64_t count = (int64_t)fmin(ceil(batch / fmax(once, 1)), gpu && brief ? 64 : 256);
-    if (gpu && (brief || s->weight_copies > MOST_GRAPH_NODES))
+    double batch = gpu ? 1000 : 10000;
+    int64_t count = (int64_t)fmin(ceil(batch / fmax(once, 1)), MOST_GRAPH_NODES);
+    if (gpu && s->weight_copies > MOST_GRAPH_NODES)
         return time_fresh_batches(s, run, argument, (int)count, microseconds);
     /* A graph replays the copies that it captured, so it must hold them all. */
     if (gpu) count = round_up(count, s->weight_copies);
-    int repeats = brief || once > 10 * batch ? 3 : once > batch ? 5 : 7;
+    int repeats = once > 10 * batch ? 3 : once > batch ? 5 : 7;
     return s->device->backend->time(s->device, run, argument, (int)count, repeats, microseconds);
 }
 
@@ -99,8 +99,7 @@ static nmm_status check_outputs(stage *s, const expectation *e, const nmm_array 
     return status == NMM_OK ? judge(e) : status;
 }
 
-static nmm_status check_then_time(product_run *r, const workload *w, bool brief,
-                                  double *microseconds) {
+static nmm_status check_then_time(product_run *r, const workload *w, double *microseconds) {
     stage *s = r->stage;
     int64_t m = w->problem.max_m, n = w->problem.format.n;
     nmm_plan_info info;
@@ -123,10 +122,10 @@ static nmm_status check_then_time(product_run *r, const workload *w, bool brief,
     TRY(check_outputs(s, &w->expected, &r->call.y));
     /* A single launch on a GPU is mostly overhead when the kernel is short. */
     if (is_gpu(s->device)) once = fmax(once - 30, once / 4);
-    return time_batches(s, run_product, r, once, brief, microseconds);
+    return time_batches(s, run_product, r, once, microseconds);
 }
 
-nmm_status measure_product(stage *s, const workload *w, const char *config_name, bool brief,
+nmm_status measure_product(stage *s, const workload *w, const char *config_name,
                            double *microseconds) {
     const nmm_problem *p = &w->problem;
     char label[LABEL_BYTES];
@@ -138,7 +137,7 @@ nmm_status measure_product(stage *s, const workload *w, const char *config_name,
     nmm_status status = nmm_plan_create(s->device, p, &options, &r.plan);
     if (status == NMM_OK) {
         watch_begin(label, 1);
-        status = check_then_time(&r, w, brief, microseconds);
+        status = check_then_time(&r, w, microseconds);
         watch_end();
         nmm_plan_destroy(r.plan);
     }
@@ -170,5 +169,5 @@ nmm_status measure_baseline(stage *s, baseline *b, shape size, double *microseco
     dense_run r = {s, b, size};
     double once;
     TRY(s->device->backend->time(s->device, run_dense, &r, 1, 1, &once));
-    return time_batches(s, run_dense, &r, once, false, microseconds);
+    return time_batches(s, run_dense, &r, once, microseconds);
 }

@@ -26,8 +26,8 @@ bool has_pass(const nmm_problem *whole);
 nmm_status stage_weight(stage *s, const ref_weight *period, int64_t n);
 /* Fills in the rest from `problem` and `flags`. `period` is the weight that is on the stage. */
 nmm_status prepare_workload(stage *s, const ref_weight *period, workload *w);
-/* A `brief` time is good enough to rank configs by. A wrong result is printed, and not timed. */
-nmm_status measure_product(stage *s, const workload *w, const char *config_name, bool brief,
+/* A wrong result is printed, and not timed. */
+nmm_status measure_product(stage *s, const workload *w, const char *config_name,
                            double *microseconds);
 /* The dense weight is on the stage. */
 nmm_status measure_baseline(stage *s, baseline *b, shape size, double *microseconds);

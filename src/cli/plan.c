@@ -14,12 +14,12 @@ static nmm_status plan(settings *s, nmm_context *device, table *out) {
         nmm_problem wanted;
         candidates found;
         TRY(problem_at(s, scheme, size, &wanted));
-        TRY(list_candidates(s, device, &wanted, &found));
+        TRY(list_candidates(s, device, &wanted, false, &found));
         if (!i) table_print_titles(out);
         for (int j = 0; j < found.count; j++) {
             table_text(out, scheme);
             table_shape(out, size);
-            table_text(out, found.names[j]);
+            table_text(out, found.items[j].name);
             table_text(out, j == found.chosen ? found.reason : "not chosen");
         }
     }

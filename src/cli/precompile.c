@@ -54,14 +54,18 @@ nmm_status precompile(const settings *s, nmm_context *device, const bench_item *
     compile_list list = {
         device, temporary((size_t)s->scheme_count * (MAX_CONFIGS + 2), sizeof(compile_job)), 0};
     /* A scheme's configs share the kernel that packs, and those of the activation pass. */
-    for (const bench_item *item = items; item < items + count; item += s->shapes.count) {
+    for (int scheme = 0; scheme < s->scheme_count; scheme++) {
+        const bench_item *item = items;
+        while (item < items + count && item->scheme != s->schemes[scheme]) item++;
+        if (item == items + count) continue;
         list.jobs[list.count++] = (compile_job){.problem = item->problem};
-        nmm_plan_options options = {.config = item->configs.names[0], .flags = plan_flags(s)};
+        nmm_plan_options options = {.config = item->configs.items[0].name, .flags = plan_flags(s)};
         add_job(&list, (compile_job){item->scheme, item->problem, options});
     }
     for (const bench_item *item = items; item < items + count; item++) {
         for (int i = 0; i < item->configs.count; i++) {
-            nmm_plan_options options = {.config = item->configs.names[i], .flags = plan_flags(s)};
+            nmm_plan_options options = {.config = item->configs.items[i].name,
+                                        .flags = plan_flags(s)};
             add_job(&list, (compile_job){item->scheme, without_pass(&item->problem), options});
         }
     }

@@ -3,7 +3,7 @@
 
 #define GPU_TIMEOUT 10.0
 
-static nmm_status open_device(const settings *s, nmm_context **device) {
+nmm_status open_named_device(const settings *s, nmm_context **device) {
     TRY(nmm_context_create(&(nmm_context_options){.device = s->device, .arch = s->arch}, device));
     nmm_device_info info;
     TRY(nmm_context_describe(*device, &info));
@@ -17,7 +17,7 @@ nmm_status run_report(settings *s, const column *columns, int column_count, repo
     table t = {.columns = columns, .column_count = column_count, .path = s->csv};
     TRY(table_open(&t));
     nmm_context *device = NULL;
-    nmm_status status = open_device(s, &device);
+    nmm_status status = open_named_device(s, &device);
     if (status == NMM_OK) status = body(s, device, &t);
     nmm_status saved = table_close(&t, status == NMM_OK || status == WRONG_RESULT);
     nmm_context_destroy(device);
@@ -30,6 +30,7 @@ void fill_defaults(settings *s, const nmm_context *device) {
         memcpy(s->schemes, schemes, sizeof schemes);
         s->scheme_count = COUNT_OF(schemes);
     }
+    add_sample(&s->shapes, s->sample, s->seed, is_gpu(device));
     if (!s->shapes.count)
         for (int64_t m = 1; m <= 256; m *= 16) add_shape(&s->shapes, (shape){m, 4096, 4096});
     if (!s->dtype) s->dtype = is_gpu(device) ? NMM_BF16 : NMM_F32;

@@ -7,6 +7,8 @@
 
 typedef nmm_status (*report_body)(settings *s, nmm_context *device, table *t);
 
+/* Also prints its name, and starts the watchdog. */
+nmm_status open_named_device(const settings *s, nmm_context **device);
 /* Saves the table if `body` succeeds or finds a wrong result. */
 nmm_status run_report(settings *s, const column *columns, int column_count, report_body body);
 

@@ -2,6 +2,8 @@
 #ifndef NMM_CLI_SHAPES_H
 #define NMM_CLI_SHAPES_H
 
+#include <inttypes.h>
+
 #include "verify/tester.h"
 
 /* In the order first seen, with no duplicates. It grows in temporary memory. */
@@ -10,10 +12,20 @@ typedef struct shape_list {
     int count, capacity;
 } shape_list;
 
+#define SHAPE_FORMAT "%" PRId64 "x%" PRId64 "x%" PRId64
+#define SHAPE_PARTS(size) (size).m, (size).n, (size).k
+
+static inline bool same_layer(shape a, shape b) { return a.n == b.n && a.k == b.k; }
+
 void add_shape(shape_list *list, shape s);
 /* Reads rows of M, N and K as people type them. `source` names the text in messages. */
 nmm_status parse_shapes(const char *source, const char *text, shape_list *list);
 /* "llm", "diffusion", a file's path, or "-" for standard input. */
 nmm_status load_shapes(const char *name, shape_list *list);
+
+#define MAX_SAMPLE 20000
+/* Shapes spread evenly in the logarithms of M, N and K. A shorter sample is the start of a longer
+ * one. Those for a CPU are smaller. */
+void add_sample(shape_list *list, int count, int seed, bool for_gpu);
 
 #endif

@@ -52,7 +52,8 @@ typedef struct lap {
 } lap;
 
 typedef struct backend {
-    const char *name; /* a device's name, before any ":N" */
+    const char *name;   /* a device's name, before any ":N" */
+    const char *digest; /* of its kernels' source, on which every measurement depends */
     /* Sets context->state. `index` is -1 for the current device; `arch` may be NULL. */
     nmm_status (*open)(nmm_context *context, int index, const char *arch);
     void (*close)(nmm_context *context);

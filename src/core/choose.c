@@ -9,10 +9,11 @@
 
 const nmm_plan_options default_plan_options;
 
-/* Powers of two, and from 48 on the halfway points too. */
+/* Powers of two up to 32, then multiples of 16, and from 64 on four to each doubling. */
 int64_t m_bucket(int64_t m) {
     int64_t power = m > 1 ? (int64_t)1 << (64 - __builtin_clzll((uint64_t)m - 1)) : 1;
-    return power > 32 && m <= power / 4 * 3 ? power / 4 * 3 : power;
+    int64_t step = larger(power / 8, 16);
+    return power <= 32 ? power : (m + step - 1) & -step;
 }
 
 /* The caller frees the list. */

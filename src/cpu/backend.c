@@ -8,6 +8,8 @@
 
 #define ALLOCATION_ALIGNMENT 64
 
+extern const char cpu_digest[]; /* the build writes it */
+
 static nmm_status cpu_open(nmm_context *context, int index, const char *arch) {
     if (index > 0) return FAIL(NMM_UNAVAILABLE, "there is no cpu:%d; use \"cpu\"", index);
     const instruction_set *set = NULL;
@@ -106,6 +108,7 @@ static nmm_status cpu_synchronize(nmm_context *context, void *stream) {
 
 const backend cpu_backend = {
     .name = "cpu",
+    .digest = cpu_digest,
     .open = cpu_open,
     .close = cpu_close,
     .describe = cpu_describe,

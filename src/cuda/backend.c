@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "cuda/configs.h"
+#include "cuda/embedded.h"
 #include "cuda/gpu.h"
 
 #define POOL_KEEPS_BYTES (64 << 20) /* so that quantizing layer after layer maps memory once */
@@ -114,6 +115,7 @@ static int default_config(nmm_context *context, const problem *p, const config_l
 
 const backend cuda_backend = {
     .name = "cuda",
+    .digest = embedded_digest,
     .open = open_gpu,
     .close = close_gpu,
     .describe = describe_gpu,

@@ -7,6 +7,8 @@
 
 #define LAUNCH_MICROSECONDS 6.0 /* what a lone launch adds to a check's time */
 #define SHORTEST_RUN_MICROSECONDS 2.5
+#define FINALISTS 4
+#define FINALIST_MARGIN 1.08
 #define MOST_RUNS_IN_LAP 256
 /* From here on a cold start is lost in the noise, and a check's time is as good as any. */
 #define LONG_RUN_MICROSECONDS 500.0
@@ -108,6 +110,22 @@ static int by_time(const void *left, const void *right) {
 
 void sort_runners(runner *runners, int count) {
     qsort(runners, (size_t)count, sizeof *runners, by_time);
+}
+
+/* The least of many noisy times flatters, so the winner's is a fresh one. */
+nmm_status race_finalists(track *t, runner *runners, int count, double deadline) {
+    sort_runners(runners, count);
+    int close = 0;
+    while (close < count && close < FINALISTS && runners[close].kernel &&
+           runners[close].microseconds <= FINALIST_MARGIN * runners[0].microseconds)
+        close++;
+    if (close < 2) return NMM_OK;
+    bool is_long = runners[0].microseconds >= LONG_RUN_MICROSECONDS;
+    TRY(race(
+        t, runners, close,
+        (race_rules){.rounds = is_long ? 3 : 5, .lap_microseconds = 300, .deadline = deadline}));
+    sort_runners(runners, close);
+    return NMM_OK;
 }
 
 void release_runners(runner *runners, int count) {

@@ -20,6 +20,8 @@ extern const race_rules quick_race;
 nmm_status check_runners(track *t, runner *runners, int count, double deadline);
 /* Times checked runners afresh. Each gets the median of its rounds. */
 nmm_status race(track *t, runner *runners, int count, race_rules rules);
+/* Races the few fastest again, for longer, and sorts the winner to the front. */
+nmm_status race_finalists(track *t, runner *runners, int count, double deadline);
 /* The fastest first; those with no kernel last. */
 void sort_runners(runner *runners, int count);
 void release_runners(runner *runners, int count);

@@ -1,0 +1,88 @@
+#include "cli/sweep_log.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cli/report.h"
+#include "core/format.h"
+#include "tune/files.h"
+
+static nmm_status cannot_write(const sweep_log *log) {
+    return FAIL(NMM_IO_FAILED, "cannot write %s: %m", log->path);
+}
+
+static void describe_setup(const settings *s, nmm_context *device, sweep_setup *setup) {
+    nmm_device_info info = {0};
+    device->backend->describe(device, &info);
+    *setup = (sweep_setup){.processors = info.processors, .flags = plan_flags(s)};
+    for (int i = 0; info.model[i]; i++)
+        setup->model[i] = (char)(strchr(",\"\r\n", info.model[i]) ? ' ' : info.model[i]);
+    snprintf(setup->arch, sizeof setup->arch, "%s", info.arch);
+    snprintf(setup->kernels, sizeof setup->kernels, "%.8s", device->backend->digest);
+    snprintf(setup->dtype, sizeof setup->dtype, "%s", dtype_name(s->dtype));
+}
+
+static nmm_status read_earlier(sweep_log *log, const char *text, size_t bytes) {
+    if (memcmp(text, sweep_header, bytes < strlen(sweep_header) ? bytes : strlen(sweep_header)) !=
+        0)
+        return REFUSE("%s exists, and is no sweep's file; name another", log->path);
+    TRY(parse_sweep(log->path, text, bytes, &log->earlier));
+    for (int i = 0; i < log->earlier.count; i++) {
+        const sweep_setup *s = log->earlier.items[i].setup;
+        if (memcmp(s, &log->setup, sizeof *s) != 0)
+            return REFUSE(
+                "%s holds a sweep of another setup (%s, %s, %d processors, kernels %s, %s, "
+                "flags %u); name another file",
+                log->path, s->model, s->arch, s->processors, s->kernels, s->dtype, s->flags);
+    }
+    /* A run that was killed may have left half a line. */
+    while (bytes && text[bytes - 1] != '\n') bytes--;
+    if (ftruncate(fileno(log->file), (off_t)bytes) != 0) return cannot_write(log);
+    if (!bytes) fputs(sweep_header, log->file);
+    return fflush(log->file) ? cannot_write(log) : NMM_OK;
+}
+
+nmm_status log_open(sweep_log *log, const settings *s, nmm_context *device) {
+    *log = (sweep_log){.path = s->csv};
+    describe_setup(s, device, &log->setup);
+    struct stat facts;
+    if (!stat(log->path, &facts) && !S_ISREG(facts.st_mode))
+        return FAIL(NMM_IO_FAILED, "cannot write %s: a sweep needs a regular file", log->path);
+    log->file = fopen(log->path, "a");
+    if (!log->file) return cannot_write(log);
+    if (flock(fileno(log->file), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+        return REFUSE("another sweep is writing %s; give each shard its own file", log->path);
+    blob old;
+    TRY(read_whole_file(log->path, MAX_SWEEP_BYTES, &old));
+    nmm_status status = read_earlier(log, old.data, old.bytes);
+    free(old.data);
+    return status;
+}
+
+static bool has_config(sweep_rows rows, const char *name) {
+    for (int i = 0; i < rows.count; i++)
+        if (!strcmp(rows.items[i].config->name, name)) return true;
+    return false;
+}
+
+bool log_covers(const sweep_log *log, const bench_item *item) {
+    sweep_rows rows = rows_at(&log->earlier, item->scheme, item->size);
+    for (int i = 0; i < item->configs.count; i++)
+        if (!has_config(rows, item->configs.items[i].name)) return false;
+    return true;
+}
+
+nmm_status log_add(sweep_log *log, const bench_item *item, const runner *runners) {
+    for (const runner *r = runners; r < runners + item->configs.count; r++)
+        print_sweep_row(log->file, &(sweep_row){&log->setup, item->scheme, item->size, &r->config,
+                                                r->kernel ? r->microseconds : NAN});
+    return fflush(log->file) || ferror(log->file) ? cannot_write(log) : NMM_OK;
+}
+
+nmm_status log_close(sweep_log *log, nmm_status status) {
+    bool closed = !log->file || !fclose(log->file);
+    return closed || status != NMM_OK ? status : cannot_write(log);
+}

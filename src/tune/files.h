@@ -1,0 +1,14 @@
+/* What the readers of trees, sweeps and archives share. */
+#ifndef NMM_TUNE_FILES_H
+#define NMM_TUNE_FILES_H
+
+#include "core/store.h"
+
+/* Refuses a file of over `most_bytes`. A pipe is read to its end. */
+nmm_status read_whole_file(const char *path, size_t most_bytes, blob *contents);
+/* Puts the file and the line before this thread's error message. */
+nmm_status fault_in_line(const char *source, int line);
+/* Whether it holds only letters, digits and "_.-", and so is safe in C, in SVG and in a tree. */
+bool is_plain_name(const char *name);
+
+#endif
