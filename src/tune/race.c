@@ -80,19 +80,33 @@ static nmm_status run_round(heat *h, int round, double slowest) {
     return NMM_OK;
 }
 
+/* A kernel's first launch can be slow, so the leader runs once more to size the laps. */
+static nmm_status size_laps(heat *h, race_rules rules, bool *checks_count) {
+    double least = leading_time(h->runners, h->count);
+    int laps = 0;
+    for (int i = 0; i < h->count && !laps; i++)
+        if (h->runners[i].kernel && h->runners[i].microseconds == least) add_lap(h, &laps, i, 1);
+    if (!laps) return NMM_OK;
+    nmm_context *device = h->track->stage.device;
+    TRY(device->backend->time_laps(device, run_lap, h, h->laps, laps));
+    double once = fmin(least, h->laps[0].microseconds);
+    double run = fmax(once - LAUNCH_MICROSECONDS, fmax(once / 2, SHORTEST_RUN_MICROSECONDS));
+    h->runs = (int)fmax(fmin(ceil(rules.lap_microseconds / run), MOST_RUNS_IN_LAP), 1);
+    h->is_long = once >= LONG_RUN_MICROSECONDS;
+    *checks_count = h->is_long && least < 1.05 * once;
+    return NMM_OK;
+}
+
 nmm_status race(track *t, runner *runners, int count, race_rules rules) {
     heat *h = calloc(1, sizeof *h);
     if (!h) return NO_MEMORY("a race");
-    double least = leading_time(runners, count);
-    double run = fmax(least - LAUNCH_MICROSECONDS, fmax(least / 2, SHORTEST_RUN_MICROSECONDS));
     h->track = t;
     h->runners = runners;
     h->count = count;
-    h->runs = (int)fmax(fmin(ceil(rules.lap_microseconds / run), MOST_RUNS_IN_LAP), 1);
-    h->is_long = least >= LONG_RUN_MICROSECONDS;
-    int round = h->is_long && rules.drop_beyond > 0;
+    bool checks_count = false;
+    nmm_status status = size_laps(h, rules, &checks_count);
+    int round = checks_count && rules.drop_beyond > 0;
     for (int i = 0; i < count && round; i++) record(h, i, runners[i].microseconds);
-    nmm_status status = NMM_OK;
     for (; round < rules.rounds && status == NMM_OK && !has_passed(rules.deadline); round++) {
         bool drops = round > 0 && rules.drop_beyond > 0;
         status = run_round(h, round,
