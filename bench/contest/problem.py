@@ -55,13 +55,13 @@ class Matrix:
 
 @dataclass
 class Product:
-    """`bind(x)` gives the call to time, which takes a deep copy of `weight`."""
+    """`bind(x)` gives the call to time, which takes a copy of `weight`."""
 
     weight: Any
     weight_bytes: int
     bind: Callable[[Matrix], Callable[[Any], Tensor]]
     finish: Callable[[Tensor, Matrix], Tensor] = lambda y, x: y  # not timed
-    tolerance: float = 2**-7
+    adds_parts_in_bf16: bool = False  # where it splits K
 
 
 def nf4_table(device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 """bitsandbytes: NF4 with plain float32 scales, and LLM.int8's product without outliers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,15 +20,19 @@ def product(layer: Layer) -> Product:
 def nf4(layer: Layer) -> Product:
     layer.need_multiples(k=GROUP)
     packed = nibble_pairs(low=layer.w.codes[:, 1::2], high=layer.w.codes[:, ::2]).view(-1, 1)
-    state = bnb.functional.QuantState(
-        absmax=layer.w.scales.flatten(),
+    state_of = functools.partial(
+        bnb.functional.QuantState,
         shape=layer.w.codes.shape,
         code=nf4_table(layer.device),
         blocksize=GROUP,
         quant_type="nf4",
         dtype=torch.bfloat16,
     )
-    return Product((packed, state), packed.nbytes, lambda x: lambda w: bnb.matmul_4bit(x.codes, *w))
+
+    def bind(x: Matrix) -> Callable[[Any], Tensor]:
+        return lambda w: bnb.matmul_4bit(x.codes, w[0], state_of(absmax=w[1]))
+
+    return Product((packed, layer.w.scales.flatten()), packed.nbytes, bind)
 
 
 def int8(layer: Layer) -> Product:

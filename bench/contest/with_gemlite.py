@@ -7,9 +7,6 @@ from torch import Tensor
 
 from contest.problem import GROUP, Layer, Matrix, Product
 
-# Where it splits K, it adds the parts in bf16.
-TOLERANCE = 2**-5
-
 
 def product(layer: Layer) -> Product:
     layer.need_gpu()
@@ -26,13 +23,13 @@ def product(layer: Layer) -> Product:
         module = maker.from_weights(w.codes, scales=w.scales)
     meta = module.get_meta_args()
 
-    def bind(x: Matrix) -> Callable[[list[Tensor]], Tensor]:
+    def bind(x: Matrix) -> Callable[[tuple[Tensor, ...]], Tensor]:
         if grouped:
-            return lambda w: core.forward_functional(x.codes, None, w, meta)
+            return lambda w: core.forward_functional(x.codes, None, list(w), meta)
         # Its layer would quantize X again, so this calls the kernel that the layer calls.
         kernel = core.GEMLITE_TRITON_MAPPING[core.get_matmul_type(len(x.codes), module.W_nbits)]
         type_id = module.input_dtype.value * 100 + module.W_nbits
-        return lambda w: kernel.forward(x.codes, *w[:3], x.scales, *meta[1:-1], True, type_id)
+        return lambda w: kernel.forward(x.codes, *w[:3], x.scales, *meta[1:-1], True, type_id, 0.0)
 
-    weight = [tensor.data for tensor in module.get_tensor_args()]
-    return Product(weight, module.W_q.nbytes, bind, tolerance=TOLERANCE)
+    weight = tuple(tensor.data for tensor in module.get_tensor_args())
+    return Product(weight, module.W_q.nbytes, bind, adds_parts_in_bf16=True)

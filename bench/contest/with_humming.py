@@ -55,4 +55,5 @@ def product(layer: Layer) -> Product:
             config, inputs, *w, input_scale=x_scales, locks=locks, tuning_config=tuning
         )
 
-    return Product((module.weight.data, module.weight_scale.data), codes.nbytes, bind)
+    weight = module.weight.data, module.weight_scale.data
+    return Product(weight, codes.nbytes, bind, adds_parts_in_bf16=True)
