@@ -264,7 +264,10 @@ typedef struct nmm_call {
     void *workspace;    /* aligned to NMM_ALIGNMENT; its contents do not matter */
     size_t workspace_bytes;
     void *stream;
-    int64_t reserved[36];
+    /* Optional: used in place of the weight's own scales, if it has one a row. [N] adjacent values
+     * of its scale_dtype. */
+    nmm_array row_scales;
+    int64_t reserved[28];
 } nmm_call;
 
 /* How to run a product. */

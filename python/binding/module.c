@@ -149,9 +149,9 @@ FUNCTION(linear) {
     nmm_call call = {.weight = &weight};
     nmm_plan_options options = {0};
     nmm_array workspace = {0};
-    PARSE_CALL("O&O&O&O&O&O&zI", to_array, &workspace, to_weight, &weight, to_array, &call.x,
+    PARSE_CALL("O&O&O&O&O&O&zI|O&", to_array, &workspace, to_weight, &weight, to_array, &call.x,
                to_array, &call.x_scales, to_array, &call.bias, to_array, &call.y, &options.config,
-               &options.flags);
+               &options.flags, to_array, &call.row_scales);
     call.workspace = workspace.data;
     call.workspace_bytes = (size_t)workspace.cols;
     call.stream = stream;

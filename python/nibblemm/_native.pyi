@@ -42,6 +42,7 @@ def linear(
     y: _Array,
     config: str | None,
     flags: int,
+    row_scales: _Array | None = None,
     /,
 ) -> int: ...
 def list_configs(context: int, format: bytes, x_dtype: int, m: int, flags: int, /) -> list[str]: ...

@@ -34,9 +34,11 @@ def _as_codes(fmt: Format, operand: Operand) -> Operand:
     if dtype == U8 and fmt.x_code_dtype == E4M3:
         return (address, E4M3, rows, cols, row_stride, col_stride, array)
     if dtype == U8 and fmt.x_code_dtype == I4:
-        if col_stride > 1:  # a flat copy has the adjacent columns that int4 needs
-            flat = array.flatten().reshape(rows, cols)
-            return _as_codes(fmt, place_of("x", flat).describe("x", flat))
+        if col_stride > 1:  # int4 needs adjacent columns
+            place = place_of("x", array)
+            dense = place.empty((rows, cols), U8)
+            dense[...] = array
+            return _as_codes(fmt, place.describe("x", dense))
         return (address, I4, rows, fmt.k, 2 * (row_stride or cols), 0, array)
     return operand
 
@@ -61,8 +63,9 @@ def multiply(
     out_dtype: int,
     config: str | None,
     flags: int,
+    row_scales: Array | None = None,
 ) -> Array:
-    """`out_dtype` is 0 for the default."""
+    """`out_dtype` is 0 for the default. `row_scales` stand in for the weight's own."""
     place = place_of("x", x)
     weight_place = place_of("w", packed)
     if place is not weight_place:
@@ -83,6 +86,7 @@ def multiply(
         (place.address(y), y_dtype, x_operand[2], fmt.n, 0, 0, y),
         config,
         flags,
+        place.optional("row_scales", row_scales),
     )
     return y
 

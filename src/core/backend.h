@@ -35,9 +35,21 @@ typedef struct config_list {
 typedef struct operands {
     const uint8_t *weight;
     view x, x_scales, bias, y; /* x_scales is [M, cols], and bias [1, N] */
+    view row_scales;           /* [1, N], if the caller replaces the weight's */
     uint8_t *workspace;
     void *stream;
 } operands;
+
+/* The adjacent scales of the weight's rows, in a layout that has no groups. */
+static inline view row_scales_of(const operands *o, const layout *l) {
+    if (o->row_scales.data) return o->row_scales;
+    return (view){.data = (void *)(o->weight + l->row_scales_at),
+                  .dtype = l->scale_dtype,
+                  .rows = 1,
+                  .cols = l->n,
+                  .row_stride = l->n,
+                  .col_stride = 1};
+}
 
 /* A config that is ready to launch: one block from malloc, which the caller frees. */
 typedef struct kernel kernel;

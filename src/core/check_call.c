@@ -90,12 +90,22 @@ static nmm_status check_activations(nmm_context *context, const problem *p, cons
     return check_array(context, &call->x_scales, scales, &o->x_scales);
 }
 
+static nmm_status check_row_scales(nmm_context *context, const layout *l, const nmm_array *given,
+                                   view *v) {
+    if (l->group) return REFUSE("row_scales: the weight has a scale for each group, not each row");
+    array_rule rule = {"row_scales", DTYPE_SET(l->scale_dtype), 1, l->n, .vector = true};
+    TRY(check_array(context, given, rule, v));
+    if (l->n == 1 || v->col_stride == 1) return NMM_OK;
+    return REFUSE("row_scales: the stride is %" PRId64 "; they must be adjacent", v->col_stride);
+}
+
 static nmm_status check_apart_from_inputs(const char *name, const view *output, const problem *p,
                                           const operands *o) {
     view weight = packed_view(o->weight, &p->layout);
     TRY(check_apart(name, output, "weight", &weight));
     TRY(check_apart(name, output, "x", &o->x));
     TRY(check_apart(name, output, "x_scales", &o->x_scales));
+    TRY(check_apart(name, output, "row_scales", &o->row_scales));
     return check_apart(name, output, "bias", &o->bias);
 }
 
@@ -107,6 +117,8 @@ nmm_status check_call(nmm_context *context, const problem *p, const nmm_call *ca
     TRY(check_activations(context, p, call, o));
     array_rule bias = {"bias", FLOAT_DTYPES, 1, p->format.n, .vector = true};
     if (call->bias.data) TRY(check_array(context, &call->bias, bias, &o->bias));
+    if (call->row_scales.data)
+        TRY(check_row_scales(context, &p->layout, &call->row_scales, &o->row_scales));
     array_rule y = {"y", DTYPE_SET(p->y_dtype), call->x.rows, p->format.n, .output = true};
     TRY(check_array(context, &call->y, y, &o->y));
     return check_apart_from_inputs("y", &o->y, p, o);

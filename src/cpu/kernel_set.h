@@ -33,7 +33,7 @@ typedef struct product {
     const layout *layout;
     const uint8_t *weight;
     rows_job source; /* X, with its scales if it is codes; `to` is not used */
-    view bias, y;
+    view row_scales, bias, y;
     uint8_t *strips; /* [col_blocks][rows] */
     float *x_scales; /* [rows]; 1 where there is none, or where the strips hold it already */
     int panel_cols;

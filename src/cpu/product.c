@@ -109,6 +109,7 @@ static product slab_product(const kernel *k, const operands *o, int64_t first, i
         .layout = l,
         .weight = o->weight,
         .source = source,
+        .row_scales = row_scales_of(o, l),
         .bias = o->bias,
         .y = slab_of(o->y, first, rows),
         .strips = o->workspace,

@@ -57,7 +57,8 @@ TEST(bad_inputs) {
     assert_call_refused(call.x_scales = call.bias, "x_scales", "go with codes");
     assert_call_refused(call.bias.cols = 23, "bias", "it must be [1, 24]");
     assert_call_refused(call.bias.dtype = NMM_I32, "bias", "fp32, fp16 or bf16");
-    assert_call_refused(call.reserved[35] = 1, "call", "reserved");
+    assert_call_refused(call.row_scales = call.bias, "row_scales", "each group");
+    assert_call_refused(call.reserved[27] = 1, "call", "reserved");
     nmm_plan_destroy(plan);
 }
 

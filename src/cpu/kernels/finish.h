@@ -16,8 +16,8 @@ ROUTINE void finish_tile(const product *p, tile t, const words *sums) {
     const layout *restrict l = p->layout;
     int64_t first_n = t.row_block * BLOCK_ROWS;
     int count = (int)smaller(BLOCK_ROWS, l->n - first_n);
-    const uint8_t *row_scales = p->weight + l->row_scales_at;
-    float bias[BLOCK_ROWS] = {0}, y[BLOCK_ROWS];
+    float scales[BLOCK_ROWS] = {0}, bias[BLOCK_ROWS] = {0}, y[BLOCK_ROWS];
+    if (!l->group) read_floats(&p->row_scales, 0, first_n, count, scales);
     if (p->bias.data) read_floats(&p->bias, 0, first_n, count, bias);
 
     bool exact = multiplies_integers(l) && !l->group;
@@ -28,8 +28,7 @@ ROUTINE void finish_tile(const product *p, tile t, const words *sums) {
         ACROSS(v, BLOCK_VECTORS) {
             words sum = sums[sum_index(t.rows, row, v)];
             floats value = (exact ? to_floats(sum + correction) : (floats)sum) * p->x_scales[m];
-            if (!l->group)
-                value *= load_floats(row_scales, l->scale_dtype, first_n + (int64_t)v * LANES);
+            if (!l->group) value *= (floats)load_words(&scales[(int64_t)v * LANES]);
             if (p->bias.data) value += (floats)load_words(&bias[(int64_t)v * LANES]);
             store_words(&y[(int64_t)v * LANES], (words)value);
         }
