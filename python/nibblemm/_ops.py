@@ -18,7 +18,7 @@ _library = torch.library.Library("nibblemm", "DEF")
 _WEIGHT = "Tensor packed, str format, int version"
 
 
-def _format_of(key: str, version: int) -> Format:
+def format_of(key: str, version: int) -> Format:
     if version != PACKED_VERSION:
         raise ValueError(
             f"the weight is in packed layout {version}, but this release reads {PACKED_VERSION}: "
@@ -86,7 +86,7 @@ def _linear(
     flags: int = 0,
 ) -> Tensor:
     y_dtype = 0 if out_dtype is None else dtype_id("out_dtype", out_dtype)
-    return _multiply(_format_of(key, version), packed, x, bias, x_scales, y_dtype, config, flags)
+    return _multiply(format_of(key, version), packed, x, bias, x_scales, y_dtype, config, flags)
 
 
 def _fake_linear(
@@ -99,7 +99,7 @@ def _fake_linear(
     out_dtype: torch.dtype | None = None,
     *_: Any,
 ) -> Tensor:
-    fmt = _format_of(key, version)
+    fmt = format_of(key, version)
     _check_devices(packed, x=x, bias=bias, x_scales=x_scales)
     check_columns(fmt, x, x.dtype == torch.uint8)
     default = x.dtype if x_scales is None else torch.float32
@@ -128,24 +128,24 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _dequantize(packed: Tensor, key: str, version: int, dtype: torch.dtype) -> Tensor:
-    return _plain.dequantize(_format_of(key, version), packed, dtype_id("dtype", dtype))
+    return _plain.dequantize(format_of(key, version), packed, dtype_id("dtype", dtype))
 
 
 def _fake_dequantize(packed: Tensor, key: str, version: int, dtype: torch.dtype) -> Tensor:
-    fmt = _format_of(key, version)
+    fmt = format_of(key, version)
     return packed.new_empty((fmt.n, fmt.k), dtype=dtype)
 
 
 def _quantize_activations(
     x: Tensor, packed: Tensor, key: str, version: int, pack: bool
 ) -> tuple[Tensor, Tensor]:
-    return quantize_rows(_format_of(key, version), packed, x, pack)
+    return quantize_rows(format_of(key, version), packed, x, pack)
 
 
 def _fake_quantize_activations(
     x: Tensor, packed: Tensor, key: str, version: int, pack: bool
 ) -> tuple[Tensor, Tensor]:
-    fmt = _format_of(key, version)
+    fmt = format_of(key, version)
     dtype, cols = activation_layout(fmt, pack)
     _check_devices(packed, x=x)
     check_columns(fmt, x, holds_bytes=False)
@@ -155,20 +155,20 @@ def _fake_quantize_activations(
     )
 
 
-def _declare(schema: str, real: Any, fake: Any) -> None:
+def declare(schema: str, real: Any, fake: Any) -> None:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"nibblemm::{name}", fake, lib=_library)
 
 
-_declare(
+declare(
     f"linear(Tensor x, {_WEIGHT}, Tensor? bias=None, Tensor? x_scales=None, "
     "ScalarType? out_dtype=None, str? config=None, int flags=0) -> Tensor",
     _linear,
     _fake_linear,
 )
-_declare(f"dequantize({_WEIGHT}, ScalarType dtype) -> Tensor", _dequantize, _fake_dequantize)
-_declare(
+declare(f"dequantize({_WEIGHT}, ScalarType dtype) -> Tensor", _dequantize, _fake_dequantize)
+declare(
     f"quantize_activations(Tensor x, {_WEIGHT}, bool pack) -> (Tensor, Tensor)",
     _quantize_activations,
     _fake_quantize_activations,

@@ -1,0 +1,1 @@
+"""`flute.integrations`."""
