@@ -108,9 +108,23 @@ static nmm_status check_chosen_scales(scratch *s, const view *dense, const view 
                   row, group, dtype_name(scales->dtype));
 }
 
-static bool table_ascends(const layout *l, const trailer *t) {
-    for (int i = 1; i < l->table_floats; i++)
+/* The largest ratio that is no nearer to `above` than to `below`, as fp32 measures distances. */
+static float border_between(float below, float above) {
+    for (float low = below, high = above;;) {
+        float middle = (float)(((double)low + high) / 2);
+        if (middle == low || middle == high) return low;
+        if (middle - below <= above - middle) low = middle;
+        else high = middle;
+    }
+}
+
+/* False unless the entries ascend by more than the rounding of a distance. */
+static bool find_borders(const layout *l, const trailer *t, float *borders) {
+    if (l->values != VALUES_TABLE) return false;
+    for (int i = 1; i < l->table_floats; i++) {
         if (!(t->table[i] - t->table[i - 1] > t->table_magnitude / 4096)) return false;
+        borders[i - 1] = border_between(t->table[i - 1], t->table[i]);
+    }
     return true;
 }
 
@@ -126,7 +140,7 @@ static nmm_status quantize(scratch *s, const nmm_array *dense, const nmm_quantiz
     job.dense = q.dense;
     job.table = q.device_table;
     job.table_magnitude = q.trailer.table_magnitude;
-    job.table_ascends = table_ascends(&l, &q.trailer);
+    job.table_ascends = find_borders(&l, &q.trailer, job.borders);
     job.search = q.search;
     const void *importance = NULL;
     if (q.importance)

@@ -29,14 +29,13 @@ PORTABLE void nearest_entries(const float *table, int entries, const float ratio
     }
 }
 
-/* The same by bisection, for entries that ascend by more than the rounding of a distance. */
-PORTABLE void nearest_ascending(const float *table, int bits, const float ratios[8], int codes[8]) {
-    EACH(i, 8) {
-        int upper = 1;
-        for (int step = 1 << (bits - 1); step > 0; step /= 2)
-            if (ratios[i] > table[upper + step - 1]) upper += step;
-        upper = upper < 1 << bits ? upper : upper - 1;
-        codes[i] = upper - (fabsf(ratios[i] - table[upper - 1]) <= fabsf(ratios[i] - table[upper]));
+/* The same for a table that ascends, by counting the borders below each ratio. */
+PORTABLE void nearest_ascending(const float *borders, int bits, const float ratios[8],
+                                int codes[8]) {
+    EACH(i, 8) codes[i] = 0;
+    EACH(border, 15) {
+        if (border == (1 << bits) - 1) break;
+        EACH(i, 8) codes[i] += ratios[i] > borders[border];
     }
 }
 
@@ -71,7 +70,7 @@ PORTABLE void encode_octet(const weight_job *job, group_scale g, int64_t col,
     } else if (l->values == VALUES_E4M3) {
         EACH(i, 8) codes[i] = float_to_e4m3(ratios[i]);
     } else if (l->values == VALUES_TABLE) {
-        if (job->table_ascends) nearest_ascending(job->table, l->bits, ratios, codes);
+        if (job->table_ascends) nearest_ascending(job->borders, l->bits, ratios, codes);
         else nearest_entries(job->table, 1 << l->bits, ratios, codes);
     } else {
         nearest_pairs(job->table, l->bits, ratios, l->k - col, codes);

@@ -27,6 +27,7 @@ typedef struct weight_job {
     uint64_t *fault;           /* lowered to row * cols + col of each faulty element */
     float table_magnitude;     /* the table's largest */
     int table_ascends;         /* each entry is clearly above the one before */
+    float borders[15];         /* with table_ascends: the largest ratio that takes each code */
     int byte_mask, byte_limit; /* a byte is a fault if (byte & byte_mask) >= byte_limit */
     int byte_codes, search;
     weight_task task;
