@@ -46,7 +46,7 @@ static bool path_applies(const target *t, const problem *p, kernel_path path) {
 
 static bool suits(const target *t, const problem *p, const geometry *g) {
     int64_t tile_m = g->tiling.m, m_tiles = ceil_div(p->m, tile_m);
-    int64_t tiles = m_tiles * tiles_across(&p->layout, g);
+    int64_t tiles = m_tiles * ceil_div(p->layout.row_blocks, g->tile_blocks);
     bool crowded = tiles * g->parts > 4 * (int64_t)t->sms;
     if (g->parts > 1 && (crowded || p->layout.col_blocks < g->parts * (int64_t)g->stage_blocks))
         return false;
@@ -66,11 +66,11 @@ static void add_config(const target *t, const problem *p, int row, variation v, 
                   .tile_k = g.stage_blocks * BLOCK_COLS,
                   .split_k = v.parts,
                   .suits_m = suits(t, p, &g),
-                  .variant = 4 * row + 2 * (v.sharers > 1) + v.register_table};
+                  .variant = 2 * row + v.register_table};
     text name = text_in(c->name, sizeof c->name);
-    append(&name, "%s-m%d-n%d-g%dx%d-c%d-k%d%s%s", paths[g.tiling.path], c->tile_m, c->tile_n,
+    append(&name, "%s-m%d-n%d-g%dx%d-c%d-k%d%s", paths[g.tiling.path], c->tile_m, c->tile_n,
            g.tiling.groups_n, g.tiling.groups_k, g.tiling.ctas, v.parts,
-           v.sharers > 1 ? "-pair" : "", v.register_table ? "-regs" : "");
+           v.register_table ? "-regs" : "");
 }
 
 void list_target_configs(const target *t, const problem *p, config_list *list) {
@@ -80,22 +80,17 @@ void list_target_configs(const target *t, const problem *p, config_list *list) {
         if (!path_applies(t, p, tilings[row].path)) continue;
         /* Up to 8 entries, registers always win. With 16, only where they make room for a tile. */
         bool in_registers = l->values == VALUES_TABLE && (l->bits < 4 || tilings[row].m >= 96);
-        in_registers |=
-            l->bits == 8 && l->x_codes && tilings[row].path == PATH_WGMMA && tilings[row].m >= 128;
         bool without = l->values != VALUES_TABLE || l->bits == 4;
-        for (int regs = !without; regs <= in_registers; regs++) {
+        for (int regs = !without; regs <= in_registers; regs++)
             for (int parts = 1; parts <= tilings[row].most_parts; parts *= 2)
-                add_config(t, p, row, (variation){parts, 1, regs}, list);
-            if (tilings[row].path == PATH_WGMMA && tilings[row].m >= 64)
-                add_config(t, p, row, (variation){1, 2, regs}, list);
-        }
+                add_config(t, p, row, (variation){parts, regs}, list);
     }
 }
 
 geometry config_geometry(const target *t, const problem *p, const config *c) {
     geometry g;
-    variation v = {c->split_k, 1 + c->variant / 2 % 2, c->variant % 2};
-    (void)fit_geometry(t, p, tilings[c->variant / 4], v, &g);
+    variation v = {c->split_k, c->variant % 2};
+    (void)fit_geometry(t, p, tilings[c->variant / 2], v, &g);
     return g;
 }
 
@@ -111,7 +106,7 @@ static double estimate_cycles(const target *t, const problem *p, const geometry 
     double slowest = fmax(fmax(multiply, decode), load), all = multiply + decode + load;
     double block = slowest + (all - slowest) / (s->groups_n * s->groups_k * s->ctas + 1);
     double tile = block * (double)ceil_div(l->col_blocks, g->parts) + 4.0 * s->m * g->tile_blocks;
-    int64_t tiles = ceil_div(p->m, s->m) * tiles_across(l, g) * g->parts;
+    int64_t tiles = ceil_div(p->m, s->m) * ceil_div(l->row_blocks, g->tile_blocks) * g->parts;
     return (double)ceil_div(tiles, t->sms) * tile + (g->parts > 1 ? 1500 : 0);
 }
 

@@ -42,6 +42,8 @@ static int registers_needed(const problem *p, const geometry *g) {
     int block_fragments = 2 * dtype_bits(g->mma_dtype);
     int fragments = at_once * (s->path == PATH_WGMMA ? block_fragments : block_fragments / 2);
     if (g->reads_codes) fragments = 0;
+    /* For a large tile, the assembler loads and decodes far ahead of mma.sync. */
+    if (s->path != PATH_WGMMA && s->strips * s->m >= 128) fragments *= 3;
     int side_values = s->strips * (l->group ? 2 : 4) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
     int table = g->decoder == DECODE_TABLE_REGISTERS ? 8 : 0;
     int block_scales = l->scale_rows > 1 ? s->m / 4 : 0; /* of X, one for each row */
@@ -84,13 +86,13 @@ static bool fit_shared_memory(const target *t, const layout *l, geometry *g) {
 }
 
 bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, geometry *g) {
-    *g = (geometry){
-        .tiling = shape, .parts = v.parts, .sharers = v.sharers, .mma_dtype = mma_dtype_of(t, p)};
+    *g = (geometry){.tiling = shape, .parts = v.parts, .mma_dtype = mma_dtype_of(t, p)};
     g->decoder = decoder_for(&p->layout, g->mma_dtype, v.register_table);
     g->writer = writer_for(p, g);
     g->scales_sums = scales_sums(p, g);
-    g->reads_codes = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT &&
-                     p->layout.bits == 8 && !v.register_table;
+    g->reads_codes = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT && p->layout.bits == 8;
+    /* Awaiting a wgmma proves that its operands were read. Nothing does so for other reads. */
+    g->trails_reads = shape.path == PATH_MMA || (g->scales_sums && p->layout.group);
     g->run = g->mma_dtype == DTYPE_I4 ? 2 : 1; /* a group takes whole sheets */
     g->tile_blocks = shape.groups_n * shape.strips;
     g->stage_blocks = shape.groups_k * g->run;
@@ -99,15 +101,4 @@ bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, 
     g->lags = shape.path == PATH_WGMMA && !g->scales_sums &&
               (g->reads_codes || shape.strips * shape.m <= 128);
     return fit_threads(t, p, g) && fit_shared_memory(t, &p->layout, g);
-}
-
-int64_t tiles_across(const layout *l, const geometry *g) {
-    return round_up(ceil_div(l->row_blocks, g->tile_blocks), g->sharers);
-}
-
-int64_t walkers_for(const target *t, const geometry *g, int64_t tiles) {
-    if (g->writer == WRITE_CLUSTER) return tiles;
-    int64_t teams = tiles / g->sharers;
-    int64_t resident = larger(1, (int64_t)t->sms / g->sharers * g->tiling.ctas / g->parts);
-    return ceil_div(teams, ceil_div(teams, resident)) * g->sharers;
 }

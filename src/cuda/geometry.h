@@ -22,8 +22,7 @@ typedef struct tiling {
 
 /* What a config adds to its tiling. */
 typedef struct variation {
-    int parts;   /* of K */
-    int sharers; /* of X */
+    int parts; /* of K */
     bool register_table;
 } variation;
 
@@ -39,11 +38,11 @@ typedef enum writer_part { WRITE_DIRECT, WRITE_SHEETS, WRITE_CLUSTER, WRITE_PART
 
 typedef struct geometry {
     tiling tiling;
-    int parts, sharers;
+    int parts;
     int mma_dtype;
     decoder_part decoder;
     writer_part writer;
-    bool scales_sums, reads_codes, lags, lends_registers;
+    bool scales_sums, reads_codes, trails_reads, lags, lends_registers;
     int run, threads;
     int tile_blocks, stage_blocks, stage_sheets, owned_quads;
     int join_at, ring_at, stage_bytes, inbox_bytes, stages; /* of shared memory */
@@ -54,10 +53,5 @@ int mma_dtype_of(const target *t, const problem *p);
 
 /* False if the kernel would not fit the target's registers or shared memory. */
 bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, geometry *g);
-
-/* Along N, with an empty one where a sharer would be left alone. */
-int64_t tiles_across(const layout *l, const geometry *g);
-/* The fewest CTAs that finish the tiles in as few rounds as all that fit would. */
-int64_t walkers_for(const target *t, const geometry *g, int64_t tiles);
 
 #endif

@@ -48,12 +48,12 @@ static nmm_status encode_map(tensor_map *map, int type, uint32_t rank, void *dat
 }
 
 static nmm_status map_activations(const geometry *g, const view *x, tensor_map *map) {
-    bool whole = in_one_box(x, g->sharers);
+    bool whole = in_whole_sheets(x);
     uint64_t bytes = (uint64_t)x->cols;
     uint64_t sizes[] = {whole ? SHEET_ROW_BYTES : bytes, (uint64_t)x->rows,
                         whole ? bytes / SHEET_ROW_BYTES : 1};
     uint64_t strides[] = {(uint64_t)x->row_stride, SHEET_ROW_BYTES};
-    uint32_t box[] = {SHEET_ROW_BYTES, (uint32_t)(g->tiling.m / g->sharers),
+    uint32_t box[] = {SHEET_ROW_BYTES, (uint32_t)g->tiling.m,
                       whole ? (uint32_t)g->stage_sheets : 1};
     return encode_map(map, MAP_BYTES, 3, x->data, sizes, strides, box);
 }
@@ -70,7 +70,7 @@ static product_arguments arguments_for(const kernel *k, const operands *o) {
     const geometry *g = &k->geometry;
     return (product_arguments){
         .weight = o->weight,
-        .row_scales = row_scales_of(o, l).data,
+        .row_scales = o->weight + l->row_scales_at,
         .table = (const float *)(o->weight + l->table_at),
         .x = as_bytes(o->x),
         .x_scales = as_side_array(&o->x_scales),
@@ -79,7 +79,7 @@ static product_arguments arguments_for(const kernel *k, const operands *o) {
         .m = (int)o->x.rows,
         .n = (int)l->n,
         .m_tiles = (int)ceil_div(o->x.rows, g->tiling.m),
-        .n_tiles = (int)tiles_across(l, g),
+        .n_tiles = (int)ceil_div(l->row_blocks, g->tile_blocks),
         .row_blocks = (int)l->row_blocks,
         .col_blocks = (int)l->col_blocks,
         .parts = g->parts,
@@ -91,6 +91,13 @@ static product_arguments arguments_for(const kernel *k, const operands *o) {
                      2 * o->y.row_stride < MAX_MAP_STRIDE,
         .y_takes_pairs = (uintptr_t)o->y.data % 4 == 0 && o->y.row_stride % 2 == 0 && l->n % 2 == 0,
     };
+}
+
+/* The fewest CTAs that finish the tiles in as few rounds as all that fit would. */
+static int64_t walkers_for(const target *t, const geometry *g, int64_t tiles) {
+    if (g->writer == WRITE_CLUSTER) return tiles;
+    int64_t resident = larger(1, (int64_t)t->sms * g->tiling.ctas / g->parts);
+    return ceil_div(tiles, ceil_div(tiles, resident));
 }
 
 static void pace_weights(const kernel *k, int64_t walkers, bool overlaps, product_arguments *p) {
@@ -117,8 +124,7 @@ static nmm_status run_product(const gpu *device, const kernel *k, product_argume
                           .grid_y = g->parts,
                           .threads = g->threads,
                           .shared_bytes = g->ring_at + g->stages * g->stage_bytes + g->inbox_bytes,
-                          .cluster_x = g->sharers,
-                          .cluster_y = g->writer == WRITE_CLUSTER ? g->parts : 1,
+                          .clustered = g->writer == WRITE_CLUSTER,
                           .overlaps = overlaps};
     void *arguments[] = {p, &x_map, &y_map};
     TRY(launch_function(device, k->product, shape, arguments, stream));

@@ -43,11 +43,8 @@ typedef struct product_arguments {
 } product_arguments;
 
 /* Then X's map is [sheets, rows, bytes], and one copy fills a stage. Otherwise it is [1, rows,
- * bytes], which takes a copy for each sheet, but ends each row where it ends, and lets CTAs that
- * share X split its rows. */
-PORTABLE bool in_one_box(const view *x, int sharers) {
-    return sharers == 1 && (int)x->cols % SHEET_ROW_BYTES == 0;
-}
+ * bytes], which takes a copy for each sheet, but ends each row where it ends. */
+PORTABLE bool in_whole_sheets(const view *x) { return (int)x->cols % SHEET_ROW_BYTES == 0; }
 
 /* How the activation pass lays out the codes that it writes. */
 #define CODES_PLAIN 0

@@ -8,7 +8,7 @@
 
 INLINE bool is_loader(int) { return true; }
 INLINE void prefetch_operands(const product_arguments &, const tensor_map *) {}
-INLINE void start_loading() {}
+
 INLINE void release_stage(int stage) { arrive_as_warp(empty_barrier(stage)); }
 
 INLINE void copy_piece(uint32_t to, const void *from) {
@@ -57,6 +57,4 @@ INLINE void load_stage(const product_arguments &p, const tensor_map *, cursor c,
                  : "memory");
 }
 
-INLINE void finish_loading(const product_arguments &, cursor) {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-}
+INLINE void finish_loading() { asm volatile("cp.async.wait_all;" ::: "memory"); }

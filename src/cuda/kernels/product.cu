@@ -26,7 +26,7 @@ INLINE void run_loader(const product_arguments &p, const tensor_map *x_map) {
             advance(c, p);
         }
     }
-    finish_loading(p, c);
+    finish_loading();
 }
 
 /* With LAGS, a stage is still being multiplied until the next one's first span is under way. */
@@ -93,12 +93,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS)
             const __grid_constant__ tensor_map y_map) {
     int warp = warp_id();
     if (warp == 0 && elected()) init_barriers(FULL_AT, LOADER_ARRIVALS);
-    if (warp == 1 && elected()) init_barriers(EMPTY_AT, SHARERS * CONSUMER_WARPS);
+    if (warp == 1 && elected()) init_barriers(EMPTY_AT, CONSUMER_WARPS);
     if (warp == 2 && elected()) init_writer(p);
     if (warp == CONSUMER_WARPS && elected()) prefetch_operands(p, &x_map);
     publish_barriers();
     __syncthreads();
-    start_loading();
     start_writer();
 
     if (warp >= CONSUMER_WARPS) {

@@ -9,14 +9,6 @@ INLINE void barrier_arrive_many(uint32_t barrier, int arrivals) {
                  : "memory");
 }
 
-/* The same on a barrier of any CTA of the cluster. */
-INLINE void barrier_arrive_in(int rank, uint32_t barrier, int arrivals) {
-    asm volatile("{.reg .b32 barrier; mapa.shared::cluster.u32 barrier, %1, %0;"
-                 "mbarrier.arrive.shared::cluster.b64 _, [barrier], %2;}" ::"r"(rank),
-                 "r"(shared_address(barrier)), "r"(arrivals)
-                 : "memory");
-}
-
 /* Arrives, and makes the phase last until that many bytes have landed too. */
 INLINE void barrier_expect(uint32_t barrier, int bytes) {
     asm volatile(
@@ -25,7 +17,7 @@ INLINE void barrier_expect(uint32_t barrier, int bytes) {
         : "memory");
 }
 
-/* Between a thread's writes to shared memory and TMA's use of it. */
+/* Between a thread's use of shared memory and TMA's. */
 INLINE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void prefetch_map(const tensor_map *map) {
@@ -49,16 +41,6 @@ INLINE void load_box(uint32_t to, const tensor_map *map, int byte, int row, int 
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
                  "l"(map), "r"(byte), "r"(row), "r"(sheet), "r"(shared_address(barrier))
-                 : "memory");
-}
-
-/* Loads a box into the same place, and onto the same barrier, of each CTA of the cluster. */
-INLINE void spread_box(int ctas, uint32_t to, const tensor_map *map, int byte, int row,
-                       uint32_t barrier) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {%2, %3, 0}], [%4], %5;" ::"r"(shared_address(to)),
-                 "l"(map), "r"(byte), "r"(row), "r"(shared_address(barrier)),
-                 "h"((uint16_t)((1 << ctas) - 1))
                  : "memory");
 }
 

@@ -3,8 +3,7 @@
  * A CTA computes a tile of Y: TILE_M rows by GROUPS_N * STRIPS blocks of 64 columns. The operands
  * are swapped: weights are the MMA's A, from registers, and X is its B. So a warp holds STRIPS
  * strips of 16 weight rows, and a thread two rows of each, 8 apart. GROUPS_K warpgroups share each
- * strip, and take RUN blocks of K each from every stage. SHARERS CTAs form a cluster whose tiles
- * lie side by side, and read their X from L2 only once.
+ * strip, and take RUN blocks of K each from every stage.
  */
 #pragma once
 #include "cuda/kernels/arguments.h"
@@ -50,11 +49,9 @@ typedef struct tile {
 /* Tiles are walked in bands of rows, so that those that run together share operands in L2. */
 INLINE tile locate_tile(const product_arguments &p, uint32_t index) {
     if (p.m_tiles == 1) return {0, (int)index * TILE_BLOCKS};
-    uint32_t team = index / SHARERS, band_teams = BAND_TILES * p.n_tiles / SHARERS;
-    uint32_t band = team / band_teams, rest = team - band * band_teams;
+    uint32_t band = index / (BAND_TILES * p.n_tiles), rest = index - band * BAND_TILES * p.n_tiles;
     uint32_t height = min(BAND_TILES, p.m_tiles - band * BAND_TILES), across = rest / height;
-    return {(int)(band * BAND_TILES + rest - across * height) * TILE_M,
-            (int)(across * SHARERS + index % SHARERS) * TILE_BLOCKS};
+    return {(int)(band * BAND_TILES + rest - across * height) * TILE_M, (int)across * TILE_BLOCKS};
 }
 
 /* The grid is [CTAs that walk the tiles, parts of K]. */
@@ -68,7 +65,7 @@ INLINE int end_block(const product_arguments &p) {
 
 /* How many of the tile's rows of blocks exist. The sums of the others are never stored. */
 INLINE int blocks_down(const product_arguments &p, tile t) {
-    return TILE_BLOCKS * SHARERS > 1 ? max(0, min(TILE_BLOCKS, p.row_blocks - t.row_block)) : 1;
+    return TILE_BLOCKS > 1 ? min(TILE_BLOCKS, p.row_blocks - t.row_block) : 1;
 }
 
 INLINE const uint8_t *weight_block(const product_arguments &p, int row_block, int col_block) {

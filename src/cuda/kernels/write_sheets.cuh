@@ -5,7 +5,7 @@
  * them, and then releases them on the consumers' behalf. */
 #pragma once
 #include "cuda/kernels/epilogue.cuh"
-#include "cuda/kernels/load_tma.cuh"
+#include "cuda/kernels/ptx_hopper.cuh"
 
 #define SHEETS_AT_ONCE (STAGE_BYTES / SHEET_BYTES)
 #define OUTPUT_STAGES ((TILE_BLOCKS + SHEETS_AT_ONCE - 1) / SHEETS_AT_ONCE)
@@ -84,7 +84,7 @@ INLINE void serve_writer(const product_arguments &p, const tensor_map *y_map) {
                                 stage_offset(c) + i * SHEET_BYTES);
             }
             await_sheets_read();
-            EACH(sharer, SHARERS) release_stage_for(CONSUMER_WARPS, c.stage, sharer);
+            barrier_arrive_many(empty_barrier(c.stage), CONSUMER_WARPS);
             advance(c, p);
         }
     }
