@@ -13,6 +13,8 @@
 
 #define NEWEST_MAJOR 13
 #define OLDEST_MAJOR 12
+#define NVRTC_OUT_OF_MEMORY 1
+#define NVRTC_INVALID_OPTION 5
 
 #define NVRTC_FUNCTIONS(X)                                                                         \
     X(version, nvrtcVersion, (int *, int *))                                                       \
@@ -77,12 +79,16 @@ static void search(void) {
 static nmm_status load_nvrtc(void) {
     pthread_once(&searched, search);
     int major = newest_usable_major();
-    if (nvrtc.major > major && driver_version())
+    if (driver_version() && nvrtc.major > driver_version() / 1000)
         return FAIL(NMM_UNAVAILABLE,
                     "NVRTC %d is newer than the driver, which runs CUDA %d; update the driver, or "
                     "use NVRTC %d",
                     nvrtc.major, major, major);
-    if (nvrtc.major) return NMM_OK;
+    if (nvrtc.major >= OLDEST_MAJOR) return NMM_OK;
+    if (nvrtc.major)
+        return FAIL(NMM_UNAVAILABLE,
+                    "NVRTC %d is too old; set NIBBLEMM_NVRTC to release %d or later", nvrtc.major,
+                    OLDEST_MAJOR);
     if (setting("NIBBLEMM_NVRTC"))
         return FAIL(NMM_UNAVAILABLE, "NIBBLEMM_NVRTC is \"%.256s\", which does not load as NVRTC",
                     setting("NIBBLEMM_NVRTC"));
@@ -109,6 +115,8 @@ static nmm_status read_output(void *program, int (*size_of)(void *, size_t *),
     return NMM_OK;
 }
 
+static bool wants_line_info(void) { return setting("NIBBLEMM_LINE_INFO") != NULL; }
+
 nmm_status compile_recipe(const char *recipe, int sm, blob *cubin, char **log) {
     TRY(load_nvrtc());
     void *program;
@@ -117,10 +125,19 @@ nmm_status compile_recipe(const char *recipe, int sm, blob *cubin, char **log) {
         return NO_MEMORY("NVRTC");
     char arch[32];
     (void)snprintf(arch, sizeof arch, "-arch=sm_%d%s", sm, sm == 90 ? "a" : "");
-    const char *options[] = {arch, "-std=c++17", "--fmad=false", "-w", "-Xptxas=-v"};
-    int result = nvrtc.compile(program, COUNT_OF(options) - (log ? 0 : 1), options);
+    const char *options[6] = {arch, "-std=c++17", "--fmad=false", "-w"};
+    int count = 4;
+    if (log) options[count++] = "-Xptxas=-v";
+    if (wants_line_info()) options[count++] = "-lineinfo";
+    int result = nvrtc.compile(program, count, options);
     blob report;
     nmm_status status = read_output(program, nvrtc.log_size, nvrtc.log, &report);
+    if (result == NVRTC_OUT_OF_MEMORY) status = NO_MEMORY("NVRTC");
+    if (status == NMM_OK && result == NVRTC_INVALID_OPTION)
+        status = FAIL(NMM_UNAVAILABLE,
+                      "NVRTC %d.%d does not know sm_%d cards; install a newer one, and name it in "
+                      "NIBBLEMM_NVRTC if this one comes first: %.256s",
+                      nvrtc.major, nvrtc.minor, sm, nvrtc.path);
     if (status == NMM_OK && result != 0)
         status = FAIL(NMM_COMPILE_FAILED, "NVRTC %d.%d failed to compile for sm_%d: %.900s",
                       nvrtc.major, nvrtc.minor, sm, (const char *)report.data);
@@ -134,8 +151,9 @@ nmm_status compile_recipe(const char *recipe, int sm, blob *cubin, char **log) {
 nmm_status obtain_cubin(const nmm_context *context, const char *recipe, int sm, blob *cubin) {
     pthread_once(&searched, search);
     char key[RECIPE_BYTES + 256];
-    (void)snprintf(key, sizeof key, "nibblemm %s, sources %s, NVRTC %d.%d, sm_%d\n%s",
-                   nmm_version(), embedded_digest, nvrtc.major, nvrtc.minor, sm, recipe);
+    (void)snprintf(key, sizeof key, "nibblemm %s, sources %s, NVRTC %d.%d, sm_%d%s\n%s",
+                   nmm_version(), embedded_digest, nvrtc.major, nvrtc.minor, sm,
+                   wants_line_info() ? ", line info" : "", recipe);
     if (store_read(context->cache_dir, "kernels", key, cubin)) return NMM_OK;
     if (context->never_compile)
         return FAIL(NMM_UNAVAILABLE, "a kernel is not in the cache, and never_compile is set");

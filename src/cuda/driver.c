@@ -6,6 +6,9 @@
 
 #include "cuda/libraries.h"
 
+#define AFTER_FORK                                                                                 \
+    "CUDA does not work after fork; start workers by exec, or by Python's \"spawn\" method"
+
 driver_api driver;
 
 static pthread_once_t opened = PTHREAD_ONCE_INIT, initialized = PTHREAD_ONCE_INIT;
@@ -58,12 +61,21 @@ nmm_status load_driver(void) {
     return NMM_UNAVAILABLE;
 }
 
+static const char *advice_on(int result) {
+    switch (result) {
+    case ERROR_NOT_INITIALIZED: return "; " AFTER_FORK; /* if another library started it */
+    case ERROR_DEVICE_UNAVAILABLE: return "; see its compute mode and its users in nvidia-smi";
+    case ERROR_DRIVER_MISMATCH: return "; if the driver was just updated, restart the machine";
+    case ERROR_CAPTURING: return "; this call waits, so make it before the graph's capture";
+    default: return "";
+    }
+}
+
 nmm_status driver_failure(int result, const char *doing) {
-    if (initializer != getpid())
-        return FAIL(NMM_UNAVAILABLE, "CUDA does not work after fork; start workers by exec, or by "
-                                     "Python's \"spawn\" method");
+    if (initializer != getpid()) return FAIL(NMM_UNAVAILABLE, AFTER_FORK);
     const char *meaning = NULL;
     driver.error_string(result, &meaning);
     return FAIL(result == ERROR_OUT_OF_MEMORY ? NMM_OUT_OF_MEMORY : NMM_DEVICE_FAILED,
-                "%s failed: %s (CUDA error %d)", doing, meaning ? meaning : "unknown", result);
+                "%s failed: %s (CUDA error %d)%s", doing, meaning ? meaning : "unknown", result,
+                advice_on(result));
 }

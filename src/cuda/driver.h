@@ -10,6 +10,10 @@
 /* X(our name, cuda.h's name, value) */
 #define DRIVER_CONSTANTS(X)                                                                        \
     X(ERROR_OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY, 2)                                            \
+    X(ERROR_NOT_INITIALIZED, CUDA_ERROR_NOT_INITIALIZED, 3)                                        \
+    X(ERROR_DEVICE_UNAVAILABLE, CUDA_ERROR_DEVICE_UNAVAILABLE, 46)                                 \
+    X(ERROR_DRIVER_MISMATCH, CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, 803)                               \
+    X(ERROR_CAPTURING, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900)                                 \
     X(ERROR_NO_DEVICE, CUDA_ERROR_NO_DEVICE, 100)                                                  \
     X(DEVICE_SMS, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                                    \
     X(DEVICE_L2_BYTES, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 38)                                      \

@@ -3,19 +3,23 @@
 #include <dlfcn.h>
 #include <glob.h>
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "core/context.h"
 #include "core/error.h"
+#include "core/text.h"
 
-/* Opens the first file that loads, of those that match root/folders/soname. */
+/* Opens the first file that loads, of those that match root/folders/soname. Only `folders` is a
+ * pattern. */
 static void *open_under(const char *root, const char *folders, const char *soname) {
+    if (!root) return NULL;
     char pattern[PATH_MAX];
+    text t = text_in(pattern, sizeof pattern);
+    for (; *root; root++) append(&t, "%s%c", strchr("*?[\\", *root) ? "\\" : "", *root);
+    append(&t, "/%s/%s", folders, soname);
+    if (t.cut) return NULL;
     glob_t found;
-    if (!root || snprintf(pattern, sizeof pattern, "%s/%s/%s", root, folders, soname) >= PATH_MAX)
-        return NULL;
     // NOLINTNEXTLINE(concurrency-mt-unsafe): only tilde expansion is, and it is off
     if (glob(pattern, 0, NULL, &found) != 0) return NULL;
     void *library = NULL;
