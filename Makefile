@@ -19,7 +19,7 @@ COMPILE := MAKEFLAGS=-s cmake --build $(BUILD) --parallel $(JOBS)
 sources = $(shell find $(wildcard include src tests examples python bench) $(1))
 
 .NOTPARALLEL:
-.PHONY: all run test test-c test-python test-arm lint format install clean
+.PHONY: all run test test-c test-python test-arm test-large test-compute-sanitizer lint format install clean
 
 all:
 	@tools/set-up build
@@ -40,7 +40,16 @@ test-c: all $(VENV)/.made
 	    *-cu12*) $(call pip_install,nvidia-cuda-nvrtc-cu12) ;; \
 	    ?*) $(call pip_install,'nvidia-cuda-nvrtc==13.0.*') ;; \
 	esac
-	cd $(BUILD) && $(IN_VENV) ctest --output-on-failure --no-tests=error
+	cd $(BUILD) && $(IN_VENV) ctest --output-on-failure --no-tests=error -LE large
+
+test-large: all
+	@tools/set-up test
+	$(CONFIGURE)
+	$(COMPILE) --target test_large
+	cd $(BUILD) && $(IN_VENV) ctest --output-on-failure --no-tests=error -L large
+
+test-compute-sanitizer: all
+	$(IN_VENV) tests/compute_sanitizer.sh $(BUILD)/nibblemm $(BUILD)/compute-sanitizer $(JOBS)
 
 test-python: $(VENV)/.package
 	$(IN_VENV) pytest tests/python

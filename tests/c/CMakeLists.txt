@@ -10,8 +10,8 @@ target_compile_definitions(test_harness PUBLIC
                            NIBBLEMM_COMMAND="$<TARGET_FILE:nibblemm_command>")
 
 # These run once on each back end.
-set(device_tests test_configs test_hard_inputs test_plans test_refused_products
-                 test_refused_weights)
+set(device_tests test_configs test_hard_inputs test_large test_plans test_processes test_properties
+                 test_refused_products test_refused_weights)
 
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
 foreach(source ${test_sources})
@@ -23,7 +23,13 @@ foreach(source ${test_sources})
     add_test(NAME ${name}_gpu COMMAND ${name} cuda)
   endif()
 endforeach()
+set_tests_properties(test_large test_large_gpu PROPERTIES LABELS large RUN_SERIAL ON)
 add_dependencies(test_command nibblemm_command)
+
+add_subdirectory(stand_in)
+foreach(name test_cuda_driver test_cuda_setups)
+  target_link_libraries(${name} PRIVATE stand_in)
+endforeach()
 
 add_test(NAME test_install COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/test_install.sh
                                    ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${CMAKE_COMMAND})

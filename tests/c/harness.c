@@ -1,10 +1,17 @@
 #include "harness.h"
 
+#include <ftw.h>
 #include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "core/parallel.h"
 
 rig test_rig;
+static char folder[32];
 
 void open_test_device(int argc, char **argv) {
+    if (argc > 2) cmocka_set_test_filter(argv[2]);
     nmm_context_options options = {.device = argc > 1 ? argv[1] : "cpu"};
     nmm_status status = nmm_context_create(&options, &test_rig.device);
     if (status == NMM_OK) status = create_host_context(&test_rig.host);
@@ -19,10 +26,22 @@ int begin_test(void **state) {
     return 0;
 }
 
+const char *test_folder(void) {
+    if (!*folder) assert_non_null(mkdtemp(strcpy(folder, "/tmp/nibblemm-test-XXXXXX")));
+    return folder;
+}
+
+static int remove_file(const char *path, const struct stat *facts, int type, struct FTW *place) {
+    (void)facts, (void)type, (void)place;
+    return remove(path);
+}
+
 int end_test(void **state) {
     (void)state;
     rig_end(&test_rig);
-    return 0;
+    int failed = *folder && nftw(folder, remove_file, 8, FTW_DEPTH | FTW_PHYS);
+    *folder = '\0';
+    return failed;
 }
 
 int finish_tests(int failures) {
@@ -73,6 +92,52 @@ nmm_problem problem_of(const fixture *f) {
                          .y_dtype = f->p.y_dtype,
                          .min_m = f->p.m,
                          .max_m = f->p.m};
+}
+
+typedef struct compile_job {
+    nmm_problem problem;
+    config_names names;
+} compile_job;
+
+static void compile_config(void *argument, int64_t item, int worker) {
+    (void)worker;
+    const compile_job *job = argument;
+    nmm_plan_options options = {.config = job->names.items[item]};
+    nmm_plan *plan = NULL;
+    (void)nmm_plan_create(test_rig.device, &job->problem, &options, &plan);
+    nmm_plan_destroy(plan);
+}
+
+const config_names *ready_configs(const fixture *f) {
+    compile_job *job = temporary(1, sizeof *job);
+    job->problem = problem_of(f);
+    assert_ok(nmm_list_configs(test_rig.device, &job->problem, NULL, job->names.items, MAX_CONFIGS,
+                               &job->names.count));
+    assert_true(job->names.count > 0);
+    parallel_run(test_rig.host, host_cores(), job->names.count, compile_config, job);
+    return &job->names;
+}
+
+nmm_array assert_right(const fixture *f) {
+    nmm_array y = on_host(f->call.y);
+    assert_ok(expect_reference(&f->p, &y));
+    return y;
+}
+
+pid_t start_child(void (*body)(const void *), const void *argument) {
+    fflush(NULL);
+    pid_t child = fork();
+    assert_true(child >= 0);
+    if (child) return child;
+    setenv("CMOCKA_TEST_ABORT", "1", 1);
+    body(argument);
+    _exit(0);
+}
+
+void assert_child_passes(pid_t child) {
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
 }
 
 nmm_array on_device(nmm_array host) {

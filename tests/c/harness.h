@@ -4,6 +4,7 @@
 
 #include <setjmp.h>
 #include <stdarg.h>
+#include <sys/types.h>
 
 #include "verify/tester.h"
 
@@ -13,7 +14,8 @@
 
 extern rig test_rig;
 
-/* Opens the device that the program's argument names, or the CPU. Exits as skipped without it. */
+/* Opens the device that the program's first argument names, or the CPU. Exits as skipped without
+ * it. A second argument is a pattern for the tests to run. */
 void open_test_device(int argc, char **argv);
 int begin_test(void **state);
 int end_test(void **state);
@@ -44,6 +46,22 @@ nmm_format format_of(const char *scheme, int64_t n, int64_t k);
 fixture *new_fixture(nmm_format format, int64_t m, nmm_dtype x_dtype, nmm_dtype y_dtype);
 fixture *place(fixture *f);
 nmm_problem problem_of(const fixture *f);
+
+/* The configs that suit the fixture's M. Their kernels are compiled on every core. */
+typedef struct config_names {
+    char items[MAX_CONFIGS][NMM_NAME_BYTES];
+    int64_t count;
+} config_names;
+
+const config_names *ready_configs(const fixture *f);
+/* Compares the call's Y with the reference, and returns it. */
+nmm_array assert_right(const fixture *f);
+
+/* Runs `body` in a forked process. An assertion that fails there ends that process. */
+pid_t start_child(void (*body)(const void *), const void *argument);
+void assert_child_passes(pid_t child);
+/* A new, empty folder, which end_test() removes. */
+const char *test_folder(void);
 
 nmm_array on_device(nmm_array host);
 nmm_array on_host(nmm_array placed);

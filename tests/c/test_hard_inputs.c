@@ -6,18 +6,14 @@ static const char *const kinds[] = {"w4a4",     "w4a8-g32",     "w8a8",
 
 /* Returns the last config's Y. */
 static nmm_array assert_right_in_each_config(fixture *f) {
-    nmm_problem wanted = problem_of(f);
-    char names[MAX_CONFIGS][NMM_NAME_BYTES];
-    int64_t count;
-    assert_ok(nmm_list_configs(test_rig.device, &wanted, NULL, names, MAX_CONFIGS, &count));
-    assert_true(count > 0);
+    const config_names *configs = ready_configs(f);
     if (!f->call.weight) place(f);
     nmm_array y = {0};
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < configs->count; i++) {
+        nmm_plan_options options = {.config = configs->items[i]};
         assert_ok(rig_poison(&test_rig, &f->call.y));
-        assert_ok(nmm_linear(test_rig.device, &f->call, &(nmm_plan_options){.config = names[i]}));
-        y = on_host(f->call.y);
-        assert_ok(expect_reference(&f->p, &y));
+        assert_ok(nmm_linear(test_rig.device, &f->call, &options));
+        y = assert_right(f);
     }
     return y;
 }
@@ -60,6 +56,13 @@ TEST(rows_lie_beyond_32_bit_offsets) {
         assert_right_in_each_config(f);
     }
     assert_ok(nmm_free(test_rig.device, wide));
+}
+
+/* As a sliding window gives. TMA's documentation does not promise to read such rows. */
+TEST(rows_of_x_overlap) {
+    fixture *f = place(product("nf4-g64", (shape){5, 16, 256}, NMM_BF16));
+    f->call.x.row_stride = f->p.x.row_stride = 8;
+    assert_right_in_each_config(f);
 }
 
 TEST(zero_and_tiny_rows_give_the_bias) {
@@ -132,6 +135,7 @@ int main(int argc, char **argv) {
                                        RUN(more_tiles_than_a_grid_has_rows),
                                        RUN(only_the_last_of_many_groups_counts),
                                        RUN(rows_lie_beyond_32_bit_offsets),
+                                       RUN(rows_of_x_overlap),
                                        RUN(zero_and_tiny_rows_give_the_bias),
                                        RUN(a_group_of_zeros_stays_zeros),
                                        RUN(nan_stays_in_its_rows),

@@ -2,11 +2,6 @@
 #include "core/parallel.h"
 #include "harness.h"
 
-static void assert_right(const fixture *f) {
-    nmm_array y = on_host(f->call.y);
-    assert_ok(expect_reference(&f->p, &y));
-}
-
 TEST(one_plan_and_workspace_serve_every_m_and_weight) {
     nmm_problem wanted = {.format = format_of("w4a8-g64", 72, 200),
                           .x_dtype = NMM_BF16,

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from oracle import SCHEMES, assert_same_weight, bits_of, make_weight
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -31,6 +33,32 @@ def test_every_scheme_survives_a_file_with_the_same_bytes(device, path):
     first = path.read_bytes()
     nm.save(str(path), nm.load(path))  # through NumPy, on the CPU
     assert path.read_bytes() == first
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(
+    st.sampled_from([scheme for scheme in SCHEMES if "-h" not in scheme]),
+    st.integers(1, 200),
+    st.integers(1, 300),
+    st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+    st.text(st.characters(codec="utf-8"), min_size=1),
+)
+def test_any_codes_survive_packing_and_a_file(tmp_path_factory, scheme, n, k, dtype, name):
+    like = make_weight(scheme, n, k, scale_dtype=dtype, perm=torch.randperm(k))
+    levels = 2 ** bits_of(scheme)
+    codes = torch.randint(levels, (n, k), dtype=torch.uint8)
+    if scheme.startswith("fp8"):
+        codes[codes & 127 == 127] = 0  # NaN
+    scales = torch.randn_like(like.scales())
+    zeros = None if like.zeros() is None else torch.randint_like(like.zeros(), levels)
+    w = nm.Weight.from_codes(codes, scales, scheme, zeros, like.table(), like.perm())
+    path = tmp_path_factory.getbasetemp() / "any.safetensors"
+    nm.save(path, {name: w})
+    loaded = nm.load(path, torch.device("cpu"))[name]
+    assert torch.equal(loaded.codes(), codes)
+    assert torch.equal(loaded.scales(), scales)
+    assert zeros is None or torch.equal(loaded.zeros(), zeros)
+    assert_same_weight(loaded, w)
 
 
 @pytest.mark.parametrize("scheme", ["w2a16-zp", "w3a16-zp", "w4a16-zp", "w8a16-zp"])

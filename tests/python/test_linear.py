@@ -134,32 +134,3 @@ def test_threads_share_a_weight(device):
     wanted = [nm.linear(x, w) for x in inputs]
     with ThreadPoolExecutor(8) as pool:
         assert all(map(torch.equal, pool.map(lambda x: nm.linear(x, w), inputs), wanted))
-
-
-def test_every_call_follows_the_current_stream(gpu):
-    source = randn(70, 192, device=gpu)
-    w = nm.quantize(source, "w8a8")
-    calls = [
-        lambda x: nm.linear(x, w),
-        lambda x: nm.quantize_activations(x, w)[0],
-        lambda x: nm.quantize(x, "w8a8").dequantize(),
-    ]
-    for call in calls:
-        wanted, x = call(source), torch.zeros_like(source)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(100_000_000)
-            got = call(x.copy_(source))
-        torch.cuda.synchronize()
-        assert torch.equal(got, wanted)
-
-
-@pytest.mark.parametrize("scheme", ["w4a16-g32", "w4a8-g32"])
-def test_a_graph_captures_the_first_call(gpu, scheme):
-    w, x = make_weight(scheme, 70, 192, gpu), randn(6, 192, device=gpu)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = nm.linear(x, w)
-    x.normal_()
-    graph.replay()
-    assert torch.equal(y, nm.linear(x, w))

@@ -1,0 +1,47 @@
+#!/bin/bash
+# Runs a GPU kernel of every kind under compute-sanitizer's memcheck, racecheck and synccheck.
+# usage: tests/compute_sanitizer.sh COMMAND LOG_FOLDER [JOBS]
+# $SANITIZER_PREFIX goes before each run, such as "timeout 60".
+set -eu
+export command=$1 logs=$2 NIBBLEMM_LINE_INFO=1
+jobs=${3:-$(nproc)}
+
+# Each row is one trial: a name, the code, a scheme, a pattern of configs, and which of the trials
+# that `check` makes of those. For a scheme that quantizes X, the first has codes and the second bf16.
+any_card='
+async-parts      sm_80 w4a16-g128-zp  async-m8-*-g1x2-*-k2     1
+async-int4       sm_80 w4a4-h64       async-m64-*-k1           3
+async-table      sm_80 lut4x2-g64     async-m16-*-k1           1
+async-e4m3       sm_80 fp8-b128       async-m32-*-k1           2
+weights          sm_80 w3a16-g64-zp   weights                  1'
+hopper='
+mma-groups       sm_90 nf4-g128       mma-m8-*-g1x4-*-k1       1
+mma-cluster      sm_90 w4a8-g64       mma-m16-*-k4             2
+mma-registers    sm_90 nf3-g32        mma-m8-*-k1-regs         1
+wgmma-groups     sm_90 fp8a16         wgmma-m32-*-g1x2-*-k1    1
+wgmma-cluster    sm_90 w4a16-h4096    wgmma-m64-*-k2           1
+wgmma-sheets     sm_90 w8a8           wgmma-m128-*-g2x1-*-k1   2
+wgmma-pair       sm_90 w4a8           wgmma-m256-*-pair        1
+wgmma-scaled     sm_90 fp8-b128       wgmma-m64-*-g2x1-*-k1    2'
+kinds=$any_card
+if "$command" info | grep -q sm_90a; then kinds+=$hopper; fi
+
+run() {
+    local tool=$1 name=$2 arch=$3 scheme=$4 pattern=$5 trial=$6 verdict=passed
+    # Ragged edges; a ring that wraps; and, unless a CTA has one tile anyway, several tiles a CTA.
+    local shapes=(--shape 67x136x300 --shape 9x72x4096)
+    if [[ $pattern != *-k[24] ]]; then shapes+=(--shape 9x40008x128); fi
+    # shellcheck disable=SC2086
+    ${SANITIZER_PREFIX:-} compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 8 \
+        --show-backtrace device "$command" check --device cuda --arch "$arch" --scheme "$scheme" \
+        --config "$pattern" --shard "$trial/100000" "${shapes[@]}" --no-margins --timeout 0 \
+        >"$logs/$tool-$name.txt" 2>&1 && grep -q 'all [1-9].* passed' "$logs/$tool-$name.txt" ||
+        verdict=FAILED
+    echo "$verdict $tool $name"
+    [ $verdict = passed ]
+}
+export -f run
+
+mkdir -p "$logs"
+for tool in memcheck synccheck racecheck; do sed -n "s/^./$tool &/p" <<<"$kinds"; done |
+    xargs -L 1 -P "$jobs" bash -c 'run "$@"' run
