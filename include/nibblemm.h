@@ -100,7 +100,10 @@ typedef struct nmm_context_options {
     int32_t threads;               /* of the CPU; 0: as many as OpenMP would use */
     nmm_parallel_for parallel_for; /* NULL: OpenMP */
     void *pool;                    /* handed to parallel_for */
-    int64_t reserved[10];
+    /* Decision trees from `nibblemm fit`, beside the library's own: files or folders, joined by
+     * colons. NULL: $NIBBLEMM_TREES. */
+    const char *trees;
+    int64_t reserved[9];
 } nmm_context_options;
 
 typedef struct nmm_device_info {

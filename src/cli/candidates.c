@@ -28,7 +28,8 @@ nmm_status list_candidates(const settings *s, nmm_context *device, const nmm_pro
     bucket.max_m = m_bucket(wanted->max_m);
     config_list list;
     TRY(list_every_config(device, &bucket, options.flags, &list));
-    *found = (candidates){.chosen = -1, .reason = chosen.reason};
+    *found = (candidates){.chosen = -1};
+    memcpy(found->reason, chosen.reason, sizeof found->reason);
     for (const config *c = list.items; c < list.items + list.count; c++) {
         bool is_chosen = !strcmp(c->name, chosen.config.name);
         bool is_wanted = pattern ? matches(s->config, c->name) && (c->suits_m || !suited_only)

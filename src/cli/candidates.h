@@ -7,8 +7,8 @@
 typedef struct candidates {
     config *items; /* in temporary memory */
     int count;
-    int chosen;         /* the one that the library would run; -1 if it is not among them */
-    const char *reason; /* for that one */
+    int chosen;       /* the one that the library would run; -1 if it is not among them */
+    char reason[128]; /* for that one */
 } candidates;
 
 bool wants_best(const settings *s);

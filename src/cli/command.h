@@ -25,6 +25,13 @@ enum {
     FLAG_SEED = 1 << 17,
     FLAG_SECONDS = 1 << 18,
     FLAG_BEST_OF = 1 << 19,
+    FLAG_HOLD_OUT = 1 << 20,
+    FLAG_SHARE = 1 << 21,
+    FLAG_TOLERANCE = 1 << 22,
+    FLAG_CONFIGS = 1 << 23,
+    FLAG_LEAVES = 1 << 24,
+    FLAG_OUT = 1 << 25,
+    FLAG_TREES = 1 << 26,
     SHARED_FLAGS = FLAG_SCHEME | FLAG_SHAPE | FLAG_SHAPES | FLAG_DEVICE | FLAG_ARCH | FLAG_DTYPE |
                    FLAG_CONFIG | FLAG_CSV
 };
@@ -36,20 +43,24 @@ typedef struct settings {
     const char *schemes[MAX_SCHEMES];
     int scheme_count;
     shape_list shapes;
-    const char *device, *arch, *config, *csv, *best_of;
+    const char *device, *arch, *config, *csv, *best_of, *out, *trees;
     nmm_dtype dtype;
     int shard, shards; /* `shard` counts from 0 */
-    int sample, seed;
-    double timeout, seconds;
+    int sample, seed, most_configs, most_leaves;
+    double timeout, seconds, tolerance;
+    char **words; /* the arguments that are no flags */
+    int word_count;
 } settings;
 
 typedef struct command {
     const char *name, *summary, *description;
+    const char *words; /* how its usage shows them; NULL if it takes none */
     unsigned flags;
     nmm_status (*run)(settings *s);
 } command;
 
-extern const command info_command, check_command, bench_command, plan_command, sweep_command;
+extern const command info_command, check_command, bench_command, plan_command, sweep_command,
+    fit_command;
 
 /* `arguments` follow the command's name. */
 nmm_status parse_flags(const command *c, int count, char **arguments, settings *s);

@@ -3,6 +3,7 @@
 
 #include "cli/command.h"
 #include "core/format.h"
+#include "tune/tree.h"
 
 typedef struct flag {
     unsigned id;
@@ -21,6 +22,13 @@ static const flag flags[] = {
     {FLAG_DTYPE, "--dtype", "NAME", "of floating-point X and of Y: bf16, fp16 or fp32"},
     {FLAG_CONFIG, "--config", "NAME", "see above"},
     {FLAG_BEST_OF, "--best-of", "FILE", "at each shape, the config that won in a sweep's file"},
+    {FLAG_TREES, "--trees", "PATHS", "more decision trees: files or folders, joined by colons"},
+    {FLAG_HOLD_OUT, "--hold-out", "LIST", "shapes whose N and K the fit must not see; as --shapes"},
+    {FLAG_SHARE, "--share", NULL, "one tree for all the schemes"},
+    {FLAG_TOLERANCE, "--tolerance", "PERCENT", "of time that pruning may lose (default: 0.5)"},
+    {FLAG_CONFIGS, "--configs", "COUNT", "the most to keep (default: 24)"},
+    {FLAG_LEAVES, "--leaves", "COUNT", "the most to grow (default: 12)"},
+    {FLAG_OUT, "--out", "FOLDER", "where the results go"},
     {FLAG_ALL, "--all", NULL, "every config of every scheme, with every dtype of X"},
     {FLAG_SHARD, "--shard", "I/N", "only part I of N, counting from 1"},
     {FLAG_NO_MARGINS, "--no-margins", NULL, "allocate each GPU operand exactly, for a sanitizer"},
@@ -36,7 +44,8 @@ static const flag flags[] = {
 static bool takes(const command *c, const flag *f) { return (c->flags | FLAG_HELP) & f->id; }
 
 void print_help(const command *c) {
-    printf("usage: nibblemm %s [options]\n\n%s\noptions:\n", c->name, c->description);
+    printf("usage: nibblemm %s %s%s[options]\n\n%s\noptions:\n", c->name, c->words ? c->words : "",
+           c->words ? " " : "", c->description);
     for (const flag *f = flags; f < flags + COUNT_OF(flags); f++)
         if (takes(c, f))
             printf("  %s %-*s%s\n", f->name, 21 - (int)strlen(f->name), f->value ? f->value : "",
@@ -81,11 +90,12 @@ static nmm_status read_shard(const char *text, settings *s) {
     return NMM_OK;
 }
 
-static nmm_status read_seconds(const flag *f, const char *text, double *seconds) {
+static nmm_status read_amount(const flag *f, const char *text, double *amount) {
     char *end;
-    *seconds = strtod(text, &end);
-    if (!*end && *seconds >= 0) return NMM_OK;
-    return REFUSE("%s is \"%s\"; it must be a number of seconds, or 0 for none", f->name, text);
+    *amount = strtod(text, &end);
+    if (!*end && *amount >= 0) return NMM_OK;
+    return REFUSE("%s is \"%s\"; it must be a number of %s", f->name, text,
+                  f->id == FLAG_TOLERANCE ? "percent" : "seconds, or 0 for none");
 }
 
 static nmm_status read_whole(const flag *f, const char *text, int least, int most, int *number) {
@@ -101,13 +111,19 @@ static nmm_status take_value(const flag *f, char *value, settings *s) {
     switch (f->id) {
     case FLAG_SCHEME: return add_schemes(s, value);
     case FLAG_SHAPE: return parse_shapes("--shape", value, &s->shapes);
+    case FLAG_HOLD_OUT:
     case FLAG_SHAPES: return load_shapes(value, &s->shapes);
     case FLAG_DTYPE: return read_dtype(value, &s->dtype);
     case FLAG_SHARD: return read_shard(value, s);
-    case FLAG_TIMEOUT: return read_seconds(f, value, &s->timeout);
-    case FLAG_SECONDS: return read_seconds(f, value, &s->seconds);
+    case FLAG_TIMEOUT: return read_amount(f, value, &s->timeout);
+    case FLAG_SECONDS: return read_amount(f, value, &s->seconds);
     case FLAG_SAMPLE: return read_whole(f, value, 1, MAX_SAMPLE, &s->sample);
     case FLAG_SEED: return read_whole(f, value, 0, INT32_MAX, &s->seed);
+    case FLAG_TOLERANCE: return read_amount(f, value, &s->tolerance);
+    case FLAG_CONFIGS: return read_whole(f, value, 1, MAX_CONFIGS, &s->most_configs);
+    case FLAG_LEAVES: return read_whole(f, value, 1, MAX_LEAVES, &s->most_leaves);
+    case FLAG_OUT: s->out = value; break;
+    case FLAG_TREES: s->trees = value; break;
     case FLAG_BEST_OF: s->best_of = value; break;
     case FLAG_DEVICE: s->device = value; break;
     case FLAG_ARCH: s->arch = value; break;
@@ -125,7 +141,12 @@ static const flag *find_flag(const command *c, const char *name) {
 }
 
 nmm_status parse_flags(const command *c, int count, char **arguments, settings *s) {
+    s->words = (char **)temporary((size_t)count, sizeof(char *));
     for (int i = 0; i < count && !(s->given & FLAG_HELP); i++) {
+        if (c->words && arguments[i][0] != '-') {
+            s->words[s->word_count++] = arguments[i];
+            continue;
+        }
         char *value = arguments[i];
         const char *name = strsep(&value, "=");
         const flag *f = find_flag(c, name);

@@ -1,7 +1,7 @@
 #include "cli/command.h"
 
 static const command *const commands[] = {&info_command, &check_command, &bench_command,
-                                          &plan_command, &sweep_command};
+                                          &plan_command, &sweep_command, &fit_command};
 
 enum { EXIT_FAILED = 1, EXIT_MISUSED = 2 };
 

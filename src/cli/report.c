@@ -4,7 +4,8 @@
 #define GPU_TIMEOUT 10.0
 
 nmm_status open_named_device(const settings *s, nmm_context **device) {
-    TRY(nmm_context_create(&(nmm_context_options){.device = s->device, .arch = s->arch}, device));
+    TRY(nmm_context_create(
+        &(nmm_context_options){.device = s->device, .arch = s->arch, .trees = s->trees}, device));
     nmm_device_info info;
     TRY(nmm_context_describe(*device, &info));
     printf("%s: %s, %s, %d %s\n", info.device, info.model, info.arch, info.processors,

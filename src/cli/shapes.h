@@ -2,8 +2,6 @@
 #ifndef NMM_CLI_SHAPES_H
 #define NMM_CLI_SHAPES_H
 
-#include <inttypes.h>
-
 #include "verify/tester.h"
 
 /* In the order first seen, with no duplicates. It grows in temporary memory. */
@@ -11,11 +9,6 @@ typedef struct shape_list {
     shape *items;
     int count, capacity;
 } shape_list;
-
-#define SHAPE_FORMAT "%" PRId64 "x%" PRId64 "x%" PRId64
-#define SHAPE_PARTS(size) (size).m, (size).n, (size).k
-
-static inline bool same_layer(shape a, shape b) { return a.n == b.n && a.k == b.k; }
 
 void add_shape(shape_list *list, shape s);
 /* Reads rows of M, N and K as people type them. `source` names the text in messages. */

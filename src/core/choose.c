@@ -1,11 +1,13 @@
 #include "core/choose.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
 
 #include "core/check.h"
 #include "core/context.h"
 #include "core/format.h"
+#include "tune/forest.h"
 
 const nmm_plan_options default_plan_options;
 
@@ -39,6 +41,20 @@ static nmm_status find_named(const problem *p, const config_list *list, const ch
                   scheme, list->items[0].name);
 }
 
+static void choose_untimed(nmm_context *context, const problem *p, const config_list *list,
+                           choice *chosen) {
+    const tree *t = nearest_tree(context, p, list);
+    if (!t) {
+        *chosen = (choice){list->items[context->backend->default_config(context, p, list)],
+                           "the back end's rule for this shape"};
+        return;
+    }
+    chosen->config = list->items[tree_choose(t, extent_of(context, p), list->items, list->count)];
+    (void)snprintf(chosen->reason, sizeof chosen->reason,
+                   "the %.24s tree for %.16s, fitted on %.60s", t->schemes[0], t->arch,
+                   *t->model ? t->model : "an unnamed device");
+}
+
 nmm_status choose_config(nmm_context *context, const problem *p, const nmm_plan_options *options,
                          choice *chosen) {
     problem bucket = *p;
@@ -47,9 +63,7 @@ nmm_status choose_config(nmm_context *context, const problem *p, const nmm_plan_
     nmm_status status = NMM_OK;
     if (!list->count) status = FAIL(NMM_UNAVAILABLE, "no config of this scheme fits the device");
     else if (options->config) status = find_named(p, list, options->config, chosen);
-    else
-        *chosen = (choice){list->items[context->backend->default_config(context, &bucket, list)],
-                           "the back end's rule for this shape"};
+    else choose_untimed(context, &bucket, list, chosen);
     free(list);
     return status;
 }

@@ -6,7 +6,7 @@
 
 typedef struct choice {
     config config;
-    const char *reason; /* static text */
+    char reason[128];
 } choice;
 
 extern const nmm_plan_options default_plan_options;

@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "core/parallel.h"
 #include "core/plan.h"
+#include "tune/forest.h"
 
 const char *setting(const char *name) {
     const char *value = getenv(name); // NOLINT(concurrency-mt-unsafe): the library sets none
@@ -28,7 +29,8 @@ static nmm_status open_backend(nmm_context *context, const backend *b, int index
     if (!arch) arch = setting(b == &cpu_backend ? "NIBBLEMM_CPU_ARCH" : "NIBBLEMM_CUDA_ARCH");
     context->backend = b;
     nmm_status status = b->open(context, index, arch);
-    if (status != NMM_OK) context->backend = NULL;
+    if (status == NMM_OK) b->describe(context, &context->device);
+    else context->backend = NULL;
     return status;
 }
 
@@ -57,6 +59,8 @@ static nmm_status fill_context(nmm_context *context, const nmm_context_options *
     context->pool = options->pool;
     TRY(nmm_context_set_threads(context, options->threads));
     TRY(find_cache_dir(options->cache_dir, &context->cache_dir));
+    TRY(forest_create(options->trees ? options->trees : setting("NIBBLEMM_TREES"),
+                      &context->trees));
     TRY(plan_cache_create(&context->plans));
     return open_device(context, options->device, options->arch);
 }
@@ -78,6 +82,7 @@ void nmm_context_destroy(nmm_context *context) {
     if (!context) return;
     plan_cache_destroy(context->plans);
     if (context->backend) context->backend->close(context);
+    forest_destroy(context->trees);
     free(context->cache_dir);
     free(context);
 }

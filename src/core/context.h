@@ -7,13 +7,15 @@
 
 struct nmm_context {
     const backend *backend;
-    void *state;     /* the back end's */
-    char *cache_dir; /* NULL without a disk cache */
+    void *state;            /* the back end's */
+    nmm_device_info device; /* as it was opened, so that no choice changes with the threads */
+    char *cache_dir;        /* NULL without a disk cache */
     bool never_compile;
     atomic_int threads; /* 0 for the default */
     nmm_parallel_for parallel_for;
     void *pool;
     struct plan_cache *plans; /* nmm_linear's */
+    struct forest *trees;     /* the caller's; NULL if there are none */
 };
 
 /* An environment variable, or NULL if it is unset or empty. */

@@ -125,6 +125,7 @@ static nmm_status read_setup(const reader *r, sweep_setup *s) {
     int flags;
     TRY(read_name(r, MODEL, s->model, sizeof s->model));
     TRY(read_name(r, ARCH, s->arch, sizeof s->arch));
+    if (!is_plain_name(s->arch)) return REFUSE("arch is \"%s\", which is no name", s->arch);
     TRY(read_name(r, KERNELS, s->kernels, sizeof s->kernels));
     TRY(read_name(r, DTYPE, s->dtype, sizeof s->dtype));
     TRY(read_whole(r, FLAGS, 0, NMM_FAST_ACCUMULATION | NMM_OVERLAP, &flags));

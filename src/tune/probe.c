@@ -103,7 +103,7 @@ nmm_status probe_make(probe *made, const problem *p) {
 
     nmm_context *host;
     nmm_context_options options = {
-        .device = "cpu", .arch = "generic", .cache_dir = "", .threads = 1};
+        .device = "cpu", .arch = "generic", .cache_dir = "", .trees = "", .threads = 1};
     TRY(nmm_context_create(&options, &host));
     nmm_status status = multiply(made, host, &format, (size_t)l.bytes);
     nmm_context_destroy(host);

@@ -1,0 +1,94 @@
+#include "fit/writers.h"
+
+#define WRITE_FACT(name, formula) "    double " #name " = " #formula ";\n"
+#define WRITE_TERM(name, formula) "    cost += w." #name " * (" #formula ");\n"
+#define WRITE_MEMBER(name, formula) "    float " #name ";\n"
+#define TERM_NAME(name, formula) #name,
+#define FORMULA_TEXT(name, formula) #formula,
+
+// clang-format off
+static const char preamble[] =
+    "#include <math.h>\n"
+    "\n"
+    "typedef struct config {\n"
+    "    const char *name;\n"
+    "    double tile_m, tile_n, tile_k, split_k, residents;\n"
+    "} config;\n"
+    "\n"
+    "/* Microseconds for each term of a cost. */\n"
+    "typedef struct weights {\n" COST_TERMS(WRITE_MEMBER) "} weights;\n"
+    "\n"
+    "typedef struct search {\n"
+    "    double m, n, k, sms;\n"
+    "    int (*suits)(const char *name);\n"
+    "    const char *best;\n"
+    "    double least;\n"
+    "} search;\n"
+    "\n"
+    "static void offer(search *s, config c, weights w) {\n"
+    "    double m = s->m, n = s->n, k = s->k, sms = s->sms, residents = c.residents;\n"
+    "    double tile_m = c.tile_m, tile_n = c.tile_n, tile_k = c.tile_k, split_k = c.split_k;\n"
+    COST_FACTS(WRITE_FACT)
+    "    double cost = 0;\n"
+    COST_TERMS(WRITE_TERM)
+    "    if (s->suits(c.name) && (!s->best || cost < s->least)) s->best = c.name, s->least = cost;\n"
+    "}\n\n";
+
+static const char opening[] =
+    "\n/* `m` is the end of M's bucket. `suits` says whether nmm_list_configs names a config. */\n"
+    "const char *choose_config(double m, double n, double k, double sms, int (*suits)(const char *)) {\n"
+    "    search s = {m, n, k, sms, suits, 0, 0};\n";
+// clang-format on
+
+static void write_identifier(FILE *to, const tree *t, int entry) {
+    fprintf(to, "c%d_", entry);
+    for (const char *c = t->entries[entry].name; *c; c++) fputc(strchr(".-", *c) ? '_' : *c, to);
+}
+
+static void write_offer(FILE *to, const tree *t, const cost *c, int indent) {
+    static const char *const names[] = {COST_TERMS(TERM_NAME)};
+    fprintf(to, "%*soffer(&s, ", indent, "");
+    write_identifier(to, t, c->entry);
+    fprintf(to, ", (weights){.%s = %.4g", names[0], c->weights[0]);
+    for (int i = 1; i < TERMS; i++)
+        if (c->weights[i] > 0) fprintf(to, ", .%s = %.4g", names[i], c->weights[i]);
+    fputs("});\n", to);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): MAX_TREE_DEPTH bounds it
+static void write_node(FILE *to, const tree *t, const tree_node *node, int indent) {
+    static const char *const formulas[] = {TREE_FEATURES(FORMULA_TEXT)};
+    for (int i = 0; i < node->pick_count; i++) write_offer(to, t, &node->picks[i], indent);
+    if (node->feature == LEAF) return;
+    fprintf(to, "%*sif (%s <= %.15g) {\n", indent, "", formulas[node->feature], node->threshold);
+    write_node(to, t, &t->nodes[node->at_most], indent + 4);
+    fprintf(to, "%*s} else {\n", indent, "");
+    write_node(to, t, &t->nodes[node->above], indent + 4);
+    fprintf(to, "%*s}\n", indent, "");
+}
+
+void write_c(FILE *to, const fitting *f) {
+    const tree *t = &f->tree;
+    fprintf(to, "/* A tree for %s on %s, written by nibblemm fit.\n", t->schemes[0], t->arch);
+    write_summary(to, " * ", f);
+    fprintf(to, " */\n%s", preamble);
+    for (int i = 0; i < t->entry_count; i++) {
+        const config *c = &f->data->configs[i];
+        if (!*t->entries[i].name) continue;
+        fputs("static const config ", to);
+        write_identifier(to, t, i);
+        fprintf(to, " = {\"%s\", %d, %d, %d, %d, %d};\n", c->name, c->tile_m, c->tile_n, c->tile_k,
+                c->split_k, t->entries[i].residents);
+    }
+    fputs(opening, to);
+    write_node(to, t, t->nodes, 4);
+    for (int kept = 1; kept >= 0; kept--) {
+        fprintf(to,
+                "    if (s.best) return s.best;\n\n    /* None of those suits: the configs that "
+                "pruning %s. */\n",
+                kept ? "kept" : "dropped");
+        for (const tree_entry *e = t->entries; e < t->entries + t->entry_count; e++)
+            if (*e->name && e->kept == kept) write_offer(to, t, &e->cost, 4);
+    }
+    fputs("    return s.best;\n}\n", to);
+}
