@@ -89,7 +89,7 @@ TEST(bad_contexts_are_refused) {
                    "cpu, cuda or cuda:N");
     assert_refused(nmm_context_create(&(nmm_context_options){.threads = -1}, &made), "threads",
                    "from 0");
-    assert_refused(nmm_context_create(&(nmm_context_options){.reserved[9] = 1}, &made), "options",
+    assert_refused(nmm_context_create(&(nmm_context_options){.reserved[0] = 1}, &made), "options",
                    "reserved");
     assert_fails(nmm_context_create(&(nmm_context_options){.device = "cpu", .arch = "z80"}, &made),
                  NMM_UNAVAILABLE, "z80");
