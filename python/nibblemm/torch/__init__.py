@@ -5,6 +5,15 @@
 
 from nibblemm.torch._files import load_model, save_model
 from nibblemm.torch._linear import Linear, overlap_launches
+from nibblemm.torch._pretrained import from_pretrained
 from nibblemm.torch._quantize import Report, quantize_model
 
-__all__ = ["Linear", "Report", "load_model", "overlap_launches", "quantize_model", "save_model"]
+__all__ = [
+    "Linear",
+    "Report",
+    "from_pretrained",
+    "load_model",
+    "overlap_launches",
+    "quantize_model",
+    "save_model",
+]

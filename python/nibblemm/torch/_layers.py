@@ -55,7 +55,7 @@ def _fitted(scheme: str, k: int) -> str:
     return re.sub(r"-h(\d+)$", shrink, scheme)
 
 
-def _obstacle(name: str, layer: Any, parent: nn.Module) -> str | None:
+def obstacle(name: str, layer: Any, parent: nn.Module) -> str | None:
     if isinstance(layer, Linear):
         return "already quantized"
     if isinstance(parent, nn.MultiheadAttention):
@@ -97,8 +97,8 @@ def choose_layers(
             continue
         layers.append(name)
         scheme = next((s for pattern, s in patterns.items() if fnmatchcase(name, pattern)), None)
-        if obstacle := _obstacle(name, module, model.get_submodule(name.rpartition(".")[0])):
-            left[name] = obstacle
+        if reason := obstacle(name, module, model.get_submodule(name.rpartition(".")[0])):
+            left[name] = reason
         elif scheme is None or (wanted and not wanted(name, module)):
             left[name] = "not selected"
         else:

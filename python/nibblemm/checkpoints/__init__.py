@@ -1,0 +1,7 @@
+"""Readers of other tools' layouts. Each keeps the codes as they are, and gives a `Weight`.
+
+`gptq`, `awq`, `bitsandbytes`, `compressed_tensors`, `fp8` and `higgs` need torch. Each has
+`read(tensors, config, name="")`: one layer's tensors by their names after the layer's, the
+checkpoint's `quantization_config`, and the layer's name, for configs that tell layers apart. Each
+lists as `MEMBERS` the tensors that it reads. `gguf` needs the package of that name instead.
+"""

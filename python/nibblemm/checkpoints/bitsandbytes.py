@@ -1,0 +1,75 @@
+"""bitsandbytes' NF4 and FP4, nested or not."""
+
+import functools
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibblemm._weight import Weight
+from nibblemm.checkpoints import _parts
+from nibblemm.checkpoints._parts import FLOATS, Config, Tensors, ceil_div, take
+
+_STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
+MEMBERS = (
+    "weight",
+    "weight.absmax",
+    "weight.quant_map",
+    "weight.nested_absmax",
+    "weight.nested_quant_map",
+    *_STATES,
+    "SCB",  # of LLM.int8, to be refused by name
+)
+
+
+@functools.cache
+def _nf4_values() -> Tensor:
+    codes = torch.arange(16, dtype=torch.uint8, device="cpu")[None]
+    return Weight.from_codes(codes, codes.new_ones(1).float(), "nf4").dequantize()[0]
+
+
+def _state(tensors: Tensors) -> dict[str, Any]:
+    key = next((key for key in _STATES if key in tensors), _STATES[0])
+    text = bytes(take(tensors, key, torch.uint8, None).tolist())
+    try:
+        state = json.loads(text)
+        n, k = state["shape"]
+        sizes = (n, k, state["blocksize"], state.get("nested_blocksize", 1))
+        if all(isinstance(size, int) and size > 0 for size in sizes):
+            return state
+    except (ValueError, TypeError, KeyError):
+        pass
+    raise ValueError(f"{key} does not give a matrix's shape and block size: {text[:200]!r}")
+
+
+def _scales(tensors: Tensors, state: Config, blocks: int) -> Tensor:
+    if "nested_blocksize" not in state:
+        return take(tensors, "weight.absmax", FLOATS, blocks).float()
+    size = state["nested_blocksize"]
+    codes = take(tensors, "weight.absmax", torch.uint8, blocks)
+    values = take(tensors, "weight.nested_quant_map", FLOATS, 256).float()
+    scales = take(tensors, "weight.nested_absmax", FLOATS, ceil_div(blocks, size)).float()
+    owners = torch.arange(blocks, device=codes.device) // size
+    return values[codes.long()] * scales[owners] + state["nested_offset"]
+
+
+def read(tensors: Tensors, config: Config | None = None, name: str = "") -> Weight:
+    """Gives `nf4`, or `lut4` for FP4, with float32 scales. It needs no `config`."""
+    if "SCB" in tensors:
+        raise ValueError("it is in LLM.int8's layout; only NF4 and FP4 are supported")
+    state = _state(tensors)
+    (n, k), block = state["shape"], state["blocksize"]
+    if k % block:
+        raise ValueError(f"its blocks of {block} cross rows, since K is {k}")
+    # quant_storage may label the bytes as any type.
+    stored = take(tensors, "weight", (torch.uint8, torch.int8, *FLOATS), None, 1)
+    data = stored.contiguous().flatten().view(torch.uint8)
+    if 2 * len(data) != n * k:
+        raise ValueError(f"weight has {len(data)} bytes; a matrix of {n}x{k} has {n * k // 2}")
+    codes = torch.stack([data >> 4, data & 15], -1).view(n, k)
+    scales = _scales(tensors, state, n * k // block).view(n, -1)
+    table = take(tensors, "weight.quant_map", FLOATS, 16).float()
+    if torch.equal(table.cpu(), _nf4_values()):
+        return _parts.grouped("nf4", codes, scales, block)
+    return _parts.grouped("lut4", codes, scales, block, table=table)

@@ -1,0 +1,108 @@
+"""The files of a transformers checkpoint: its configs, and its tensors across shards."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nibblemm._container import FilePath
+
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+
+
+class Checkpoint:
+    """A folder, or a model on the Hugging Face Hub, whose files are fetched as they are needed."""
+
+    def __init__(self, name_or_folder: FilePath, hub_options: Mapping[str, Any]) -> None:
+        self._name, self._hub_options = os.fspath(name_or_folder), hub_options
+        self.folder = self._fetch(["*.json"])
+        if not (self.folder / "config.json").is_file():
+            raise FileNotFoundError(f"{self._name} has no config.json")
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        path = Path(self._name)
+        if path.is_dir():
+            return path
+        if path.exists() or path.is_absolute() or self._name.startswith("."):
+            raise FileNotFoundError(f"{self._name} is not a folder")
+        from huggingface_hub import snapshot_download
+
+        folder = Path(snapshot_download(self._name, allow_patterns=patterns, **self._hub_options))
+        if "local_dir" not in self._hub_options:  # later files must be of the same commit
+            self._hub_options = {**self._hub_options, "revision": folder.name}
+        return folder
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.folder / name
+        try:
+            contents = json.loads(path.read_bytes()) if path.is_file() else {}
+        except ValueError as error:
+            raise ValueError(f"{name} is not JSON: {error}") from None
+        if not isinstance(contents, dict):
+            raise ValueError(f"{name} does not hold an object")
+        return contents
+
+    def quantization_config(self) -> dict[str, Any]:
+        model = self.read_json("config.json")
+        for key in ("quantization_config", "compression_config"):
+            if found := model.get(key) or (model.get("text_config") or {}).get(key):
+                return self.read_json("quantize_config.json") | found
+        for method, name in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):
+            if found := self.read_json(name):
+                return {"quant_method": method} | found
+        return {}
+
+    def _open(self, shard: str) -> Any:
+        try:
+            return safe_open(self.folder / shard, "pt")
+        except SafetensorError as error:
+            raise ValueError(f"{shard} is not a whole safetensors file: {error}") from None
+
+    def _only_file(self) -> str:
+        self._fetch([_SINGLE])
+        if (self.folder / _SINGLE).is_file():
+            return _SINGLE
+        self._fetch(["*.safetensors"])  # AutoGPTQ named its file after the settings
+        found = list(self.folder.glob("*.safetensors"))
+        if len(found) != 1:
+            raise ValueError(f"it has neither {_SINGLE} nor {_INDEX}; pickles are not read")
+        return found[0].name
+
+    def _listed_shards(self) -> dict[str, str]:
+        shards = self.read_json(_INDEX).get("weight_map")
+        if not isinstance(shards, dict):
+            raise ValueError(f"{_INDEX} has no weight_map")
+        for name, shard in shards.items():
+            # By name, not by resolving: the Hub's cache is made of links that leave the folder.
+            path = PurePosixPath(str(shard))
+            if not isinstance(shard, str) or path.is_absolute() or ".." in path.parts:
+                raise ValueError(f"{name}: its shard {shard!r} is outside the checkpoint's folder")
+        self._fetch(sorted(set(shards.values())))
+        return shards
+
+    def list_tensors(self) -> list[str]:
+        """Opens the shards, and checks that each holds what the index says."""
+        if not (self.folder / _INDEX).is_file():
+            file = self._open(self._only_file())
+            self._files = dict.fromkeys(file.keys(), file)
+            return list(self._files)
+        self._files, opened = {}, {}
+        for name, shard in self._listed_shards().items():
+            if shard not in opened:
+                if not (self.folder / shard).is_file():
+                    raise ValueError(f"{name}: its shard {shard} is missing")
+                file = self._open(shard)
+                opened[shard] = dict.fromkeys(file.keys(), file)
+            if name not in opened[shard]:
+                raise ValueError(f"{name}: it is not in its shard {shard}")
+            self._files[name] = opened[shard][name]
+        return list(self._files)
+
+    def tensor(self, name: str, device: Any) -> Tensor:
+        """A copy, which outlives the file. After `list_tensors`."""
+        return self._files[name].get_tensor(name).to(device, copy=True)

@@ -1,0 +1,156 @@
+"""The readers of one layer."""
+
+import numpy as np
+import pytest
+import torch
+from makers import CASES, assert_decodes_as_its_maker_does, layer_of, read
+
+from nibblemm.checkpoints import gguf as gguf_reader
+
+GPTQ, AWQ, NF4 = "gptq-v1-4bit-g32-act", "awq-g32", "bitsandbytes-nf4-b64-nested"
+W8A8 = "compressed-w8a8"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_layer_decodes_to_the_bits_that_its_maker_gives(case):
+    assert_decodes_as_its_maker_does(read(*layer_of(case)), case)
+
+
+@pytest.mark.parametrize("case", [GPTQ, "gptq-v1-3bit-g32-act", AWQ, NF4, "compressed-fp8-static"])
+def test_reading_on_a_gpu(gpu, case):
+    weight = read(*layer_of(case, gpu))
+    assert weight.device == gpu
+    assert_decodes_as_its_maker_does(weight.to("cpu"), case)
+
+
+@pytest.mark.parametrize(
+    ("case", "key"),
+    [
+        (GPTQ, "w4a16-g32-zp 32x128 float16 perm"),
+        ("gptq-v1-4bit-rows-sym", "w4a16 32x64 float16"),
+        ("gptq-v2-2bit-g512", "w2a16-g256-zp 32x1024 float16"),
+        (NF4, "nf4-g64 48x384 float32"),
+        ("bitsandbytes-fp4-b128", "lut4-g128 16x256 float32"),
+        ("compressed-w4a8", "w4a8-g32 20x160 bfloat16"),
+        ("compressed-w8a8-static", "w8a8 20x64 bfloat16 x_scale"),
+        ("compressed-fp8", "fp8 20x64 bfloat16"),
+        ("compressed-fp8a16", "fp8a16 20x64 bfloat16"),
+        ("compressed-fp8-b128", "fp8-b128 130x160 bfloat16"),
+        ("fp8-block", "fp8-b128 130x160 float32"),
+    ],
+)
+def test_the_scheme_rounds_activations_as_the_config_says(case, key):
+    tensors, config = layer_of(case)
+    weight = read(tensors, config)
+    assert weight._format.key == key
+    if "input_scale" in tensors:
+        assert weight.x_scale() == tensors["input_scale"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_missing_cut_or_cast_tensor_is_named(case):
+    tensors, config = layer_of(case)
+    for name, tensor in tensors.items():
+        others = {key: value for key, value in tensors.items() if key != name}
+        if name != "g_idx" or config["desc_act"]:
+            with pytest.raises(ValueError, match=f"{name.split('__')[0]}.* is missing"):
+                read(others, config)
+        with pytest.raises(ValueError, match=f"{name} is torch.float64"):
+            read(others | {name: tensor.double()}, config)
+        if name == "weight" and case.endswith("static"):
+            continue  # one scale suits any shape
+        with pytest.raises(ValueError, match=r"has the shape|words|bytes|block size"):
+            read(others | {name: torch.cat([tensor] * 9)}, config)
+
+
+def in_group(part, **changes):
+    def change(config):
+        config["config_groups"]["group_0"][part].update(changes)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "message"),
+    [
+        (GPTQ, {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        (GPTQ, {"is_marlin_format": True}, "is_marlin_format"),
+        (GPTQ, {"rotation": "hadamard"}, "rotation"),
+        (GPTQ, {"pack_dtype": "int16"}, "pack_dtype is 'int16'"),
+        (GPTQ, {"bits": 5}, "bits is 5"),
+        (GPTQ, {"group_size": 0}, "group size is 0"),
+        (GPTQ, {"group_size": 33}, "g_idx does not put 33 columns"),
+        (GPTQ, {"dynamic": {"-:.*mlp": {}}}, "says it is not"),
+        (AWQ, {"version": "GEMV"}, "version is 'gemv'"),
+        (AWQ, {"group_size": 40}, "group size is 40; it must be a multiple of 32"),
+        ("fp8-block", {"weight_block_size": [64, 64]}, "weight_block_size"),
+        ("fp8-block", {"activation_scheme": "static"}, "activation_scheme is 'static'"),
+        (W8A8, in_group("input_activations", symmetric=False), "asymmetric activations"),
+        (W8A8, in_group("input_activations", strategy="tensor"), "by tensor with dynamic=True"),
+        (W8A8, in_group("input_activations", type="float"), "int8 weights with float8"),
+        (W8A8, in_group("weights", symmetric=False), "asymmetric weights"),
+        (W8A8, {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        (W8A8, {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (W8A8, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
+        (W8A8, {"ignore": ["re:.*mlp"]}, "ignores it"),
+    ],
+)
+def test_an_unsupported_config_is_refused(case, change, message):
+    tensors, config = layer_of(case)
+    (change if callable(change) else lambda config: config.update(change))(config)
+    with pytest.raises(ValueError, match=message):
+        read(tensors, config, "model.mlp")
+
+
+def test_the_config_is_that_of_the_layers_name():
+    tensors, config = layer_of(GPTQ)
+    config |= {"bits": 8, "dynamic": {"+:.*attn": {"bits": 2}, "+:.*mlp": {"bits": 4}}}
+    assert_decodes_as_its_maker_does(read(tensors, config, "model.mlp"), GPTQ)
+    tensors, config = layer_of(W8A8)
+    groups = config["config_groups"]
+    groups["group_1"] = groups["group_0"] | {"targets": ["re:.*mlp"], "input_activations": None}
+    assert read(tensors, config, "model.mlp").scheme == "w8a16"
+    assert read(tensors, config, "model.attn").scheme == "w8a8"
+
+
+def test_zeros_that_autogptq_may_have_lost_get_a_warning():
+    tensors, config = layer_of(GPTQ)
+    with pytest.warns(UserWarning, match="zero points of 0"):
+        read(tensors, config | {"meta": None})
+
+
+def test_blocks_that_cross_rows_and_llm_int8_are_refused():
+    tensors, config = layer_of(NF4)
+    key = "weight.quant_state.bitsandbytes__nf4"
+    text = bytes(tensors[key].tolist()).replace(b"[48, 384]", b"[192, 96]")
+    with pytest.raises(ValueError, match="blocks of 64 cross rows"):
+        read(tensors | {key: torch.tensor(list(text), dtype=torch.uint8)}, config)
+    with pytest.raises(ValueError, match=r"LLM\.int8"):
+        read({"SCB": torch.ones(4)}, config)
+
+
+def test_gguf_tensors_decode_as_the_gguf_package_does(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    types, random = gguf.GGMLQuantizationType, np.random.default_rng(0)
+    dense = random.standard_normal((5, 96), np.float32)
+    data = {name: gguf.quantize(dense, types[name]) for name in ("Q4_0", "Q8_0", "Q4_1", "F32")}
+    data["IQ4_NL"] = data["Q4_0"]  # which the package cannot make; it has the same blocks
+    writer = gguf.GGUFWriter(path := tmp_path / "model.gguf", "llama")
+    for name, blocks in data.items():
+        writer.add_tensor(name, blocks, raw_dtype=types[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    with pytest.warns(UserWarning, match="1 quantized tensors are not read, such as Q4_1"):
+        weights = gguf_reader.load(path)
+    assert weights.keys() == {"Q4_0", "Q8_0", "IQ4_NL"}
+    for name, weight in weights.items():
+        np.testing.assert_array_equal(weight.dequantize(), gguf.dequantize(data[name], types[name]))
+    for name, message in (("Q4_1", "Q4_1: its type is Q4_1"), ("other", "no tensor other")):
+        with pytest.raises(ValueError, match=message):
+            gguf_reader.load(path, [name])
+    (short := tmp_path / "short.gguf").write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(ValueError, match="not a whole GGUF file"):
+        gguf_reader.load(short)
