@@ -14,7 +14,7 @@ static void add_config(config_list *list, const char *kind, config c) {
 
 /* Within a kind, the config that usually wins comes first. */
 void cpu_list_configs(nmm_context *context, const problem *p, config_list *list) {
-    static const int stream_ns[] = {4 * BLOCK_ROWS, BLOCK_ROWS};
+    static const int stream_ns[] = {MAX_STREAM_BLOCKS * BLOCK_ROWS, 2 * BLOCK_ROWS, BLOCK_ROWS};
     static const int panel_ms[] = {MAX_PANEL_M, SMALL_PANEL_M};
     list->count = 0;
     for (int i = 0; i < COUNT_OF(stream_ns); i++) {

@@ -5,6 +5,7 @@
 #include "core/backend.h"
 
 #define STREAM_M 4            /* rows of X that the streaming kernel takes at once */
+#define MAX_STREAM_BLOCKS 4   /* row blocks of the weight that it reads side by side */
 #define MAX_PANEL_M 256       /* rows of X that may share a decoded panel */
 #define MAX_PANEL_BYTES 32768 /* a panel lies on the stack, and should stay in L1 */
 
@@ -39,10 +40,10 @@ typedef struct product {
     int panel_cols;
 } product;
 
-/* The part of Y that one block of weight rows and some rows of X give. */
+/* The part of Y that some row blocks of the weight and some rows of X give. */
 typedef struct tile {
     int64_t row_block, first_m;
-    int rows;
+    int blocks, rows; /* only the streaming kernel takes more than one block */
 } tile;
 
 typedef void (*tile_kernel)(const product *p, tile t);

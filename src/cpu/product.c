@@ -10,10 +10,8 @@
 
 #define SLAB_ROWS 1024         /* of X are prepared at once, which bounds the workspace */
 #define PREPARE_ELEMENTS 16384 /* in one item that prepares X */
-#define WORKER_WEIGHTS                                                                             \
-    131072                /* with less work than reading these, a thread is not worth waking       \
-                           */
-#define MIN_SPLIT_ROWS 24 /* fewer would spend too long decoding panels */
+#define WORKER_WEIGHTS 131072  /* less work than reading these is not worth a thread */
+#define MIN_SPLIT_ROWS 24      /* fewer would spend too long decoding panels */
 
 struct kernel {
     problem problem;
@@ -64,13 +62,9 @@ static void multiply_item(schedule *s, int64_t item) {
     int64_t first_m = item / s->items_across * s->item_rows;
     int64_t end_m = smaller(first_m + s->item_rows, p->y.rows);
     int64_t first_block = item % s->items_across * s->item_blocks;
-    int64_t end_block = smaller(first_block + s->item_blocks, p->layout->row_blocks);
-    for (int64_t block = first_block; block < end_block; block++) {
-        for (int64_t m = first_m; m < end_m; m += tile_rows) {
-            tile t = {block, m, (int)smaller(tile_rows, end_m - m)};
-            s->kernel->run_tile(p, t);
-        }
-    }
+    int blocks = (int)smaller(s->item_blocks, p->layout->row_blocks - first_block);
+    for (int64_t m = first_m; m < end_m; m += tile_rows)
+        s->kernel->run_tile(p, (tile){first_block, m, blocks, (int)smaller(tile_rows, end_m - m)});
 }
 
 static void run_item(void *argument, int64_t item, int worker) {

@@ -10,10 +10,20 @@
 #define TABLE_VECTORS 4
 #include "cpu/kernels/lanes.h"
 
-PORTABLE void load_cells(const uint8_t *from, words cell[4]) {
+/* rows[r] holds the cells of rows r and r + 4. A blend, unlike an insertion, needs no shuffle unit.
+ */
+PORTABLE void load_rows(const uint8_t *from, __m256i rows[4]) {
     const __m128i *cells = (const __m128i *)from;
+    EACH(r, 4) {
+        __m256i low = _mm256_castsi128_si256(_mm_loadu_si128(cells + r));
+        __m256 high = _mm256_broadcast_ps((const __m128 *)(cells + r + 4));
+        rows[r] = _mm256_blend_epi32(low, (__m256i)high, 0xF0);
+    }
+}
+
+PORTABLE void load_cells(const uint8_t *from, words cell[4]) {
     __m256i rows[4];
-    EACH(r, 4) rows[r] = _mm256_loadu2_m128i(cells + r + 4, cells + r);
+    load_rows(from, rows);
     __m256i low01 = _mm256_unpacklo_epi32(rows[0], rows[1]);
     __m256i low23 = _mm256_unpacklo_epi32(rows[2], rows[3]);
     __m256i high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
@@ -22,6 +32,10 @@ PORTABLE void load_cells(const uint8_t *from, words cell[4]) {
     cell[1] = (words)_mm256_unpackhi_epi64(low01, low23);
     cell[2] = (words)_mm256_unpacklo_epi64(high01, high23);
     cell[3] = (words)_mm256_unpackhi_epi64(high01, high23);
+}
+
+PORTABLE words broadcast_cell(const uint8_t *from) {
+    return (words)_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)from));
 }
 
 PORTABLE words load_u8(const uint8_t *from) {
@@ -65,21 +79,34 @@ PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]) {
     memcpy(table, planes, sizeof planes);
 }
 
-/* Looks up each byte of the entries apart, and interleaves them. That transposes every 4 by 4
- * bytes, so the codes are transposed first. */
+/* In each half, lane j of to[i] gets byte 4i + j of each of the four vectors. */
+PORTABLE void interleave_bytes(const __m256i from[4], words to[4]) {
+    __m256i lower = _mm256_unpacklo_epi8(from[0], from[1]);
+    __m256i upper = _mm256_unpacklo_epi8(from[2], from[3]);
+    to[0] = (words)_mm256_unpacklo_epi16(lower, upper);
+    to[1] = (words)_mm256_unpackhi_epi16(lower, upper);
+    lower = _mm256_unpackhi_epi8(from[0], from[1]);
+    upper = _mm256_unpackhi_epi8(from[2], from[3]);
+    to[2] = (words)_mm256_unpacklo_epi16(lower, upper);
+    to[3] = (words)_mm256_unpackhi_epi16(lower, upper);
+}
+
+/* look_up() transposes every 4 by 4 bytes, so these come transposed. */
+PORTABLE void load_indices(const uint8_t *from, words cell[4]) {
+    __m256i rows[4];
+    load_rows(from, rows);
+    interleave_bytes(rows, cell);
+}
+
+/* Looks up each byte of the entries apart. Shuffles set the pace, and a shift would take their
+ * unit, so a multiplication stands in for it. */
 PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]) {
-    __m128i transpose = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    nibbles = (words)_mm256_shuffle_epi8((__m256i)nibbles, _mm256_set_m128i(transpose, transpose));
-    __m256i codes = (__m256i)(nibbles >> 4 * high & 0x0F0F0F0F), bytes[4];
+    if (high) nibbles = (words)_mm256_mulhi_epu16((__m256i)nibbles, _mm256_set1_epi16(1 << 12));
+    __m256i codes = (__m256i)(nibbles & 0x0F0F0F0F), bytes[4];
     EACH(b, 4) bytes[b] = _mm256_shuffle_epi8((__m256i)table[b], codes);
-    __m256i lower = _mm256_unpacklo_epi8(bytes[0], bytes[1]);
-    __m256i upper = _mm256_unpacklo_epi8(bytes[2], bytes[3]);
-    values[0] = (floats)_mm256_unpacklo_epi16(lower, upper);
-    values[1] = (floats)_mm256_unpackhi_epi16(lower, upper);
-    lower = _mm256_unpackhi_epi8(bytes[0], bytes[1]);
-    upper = _mm256_unpackhi_epi8(bytes[2], bytes[3]);
-    values[2] = (floats)_mm256_unpacklo_epi16(lower, upper);
-    values[3] = (floats)_mm256_unpackhi_epi16(lower, upper);
+    words entries[4];
+    interleave_bytes(bytes, entries);
+    EACH(i, 4) values[i] = (floats)entries[i];
 }
 
 /* Single loads, since the gather instructions are slower on many CPUs. */

@@ -29,6 +29,10 @@ PORTABLE void load_cells(const uint8_t *from, words cell[4]) {
     }
 }
 
+PORTABLE words broadcast_cell(const uint8_t *from) {
+    return (words)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)from));
+}
+
 PORTABLE words load_u8(const uint8_t *from) {
     return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
 }
@@ -61,6 +65,8 @@ PORTABLE words widen_sums(words sums, int factor) { return sums * factor; }
 PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]) {
     table[0] = load_words(entries);
 }
+
+PORTABLE void load_indices(const uint8_t *from, words cell[4]) { load_cells(from, cell); }
 
 /* The permutation reads only the low four bits of an index. */
 PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]) {

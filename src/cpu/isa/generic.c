@@ -19,6 +19,8 @@ PORTABLE void load_cells(const uint8_t *from, words cell[4]) {
     EACH(w, 4) cell[w] = (words){rows[0][w], rows[1][w], rows[2][w], rows[3][w]};
 }
 
+PORTABLE words broadcast_cell(const uint8_t *from) { return load_words(from); }
+
 PORTABLE words load_u8(const uint8_t *from) { return (words){from[0], from[1], from[2], from[3]}; }
 
 PORTABLE words load_u16(const uint8_t *from) {
@@ -61,6 +63,8 @@ PORTABLE words widen_sums(words sums, int factor) {
 PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]) {
     memcpy(table, entries, 16 * sizeof *entries);
 }
+
+PORTABLE void load_indices(const uint8_t *from, words cell[4]) { load_cells(from, cell); }
 
 PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]) {
     const uint32_t *entries = (const uint32_t *)table;

@@ -15,6 +15,8 @@ PORTABLE void load_cells(const uint8_t *from, words cell[4]) {
     EACH(w, 4) cell[w] = (words)loaded.val[w];
 }
 
+PORTABLE words broadcast_cell(const uint8_t *from) { return load_words(from); }
+
 PORTABLE words load_u8(const uint8_t *from) {
     uint8x8_t bytes = vget_low_u8((uint8x16_t)broadcast(from));
     return (words)vmovl_u16(vget_low_u16(vmovl_u8(bytes)));
@@ -53,6 +55,8 @@ PORTABLE words widen_sums(words sums, int factor) { return sums * factor; }
 PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]) {
     memcpy(table, entries, 16 * sizeof *entries);
 }
+
+PORTABLE void load_indices(const uint8_t *from, words cell[4]) { load_cells(from, cell); }
 
 /* Code c becomes the byte indices 4c to 4c + 3 in the table's 64 bytes. */
 PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]) {

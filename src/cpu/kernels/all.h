@@ -1,7 +1,16 @@
 /* Every kernel, gathered into the table that KERNEL_SET names. */
 #include "cpu/kernels/panels.h"
-#include "cpu/kernels/stream.h"
+#include "cpu/kernels/stream_exact.h"
+#include "cpu/kernels/stream_scaled.h"
 #include "cpu/kernels/weights.h"
+
+PORTABLE void stream(coding c, const product *p, tile t) {
+    EACH(i, STREAM_M) {
+        if (t.rows != i + 1) continue;
+        if (is_integer(c) && (c.bytes || !p->layout->group)) stream_exact(c, i + 1, p, t);
+        else stream_scaled(c, i + 1, p, t);
+    }
+}
 
 #define SPECIALIZE(name, ...)                                                                      \
     static void stream_##name(const product *p, tile t) { stream((coding){__VA_ARGS__}, p, t); }   \

@@ -79,14 +79,19 @@ PORTABLE decoder make_decoder(coding c, const product *p) {
     return d;
 }
 
+PORTABLE void load_coded(coding c, const uint8_t *from, words loaded[4]) {
+    if (c.values == VALUES_TABLE) load_indices(from, loaded);
+    else load_cells(from, loaded);
+}
+
 /* Reads one cell of a chunk, for the rows whose first cells are at `cells`. Codes of under 4 bits
  * come at the bottom of nibbles whose other bits are arbitrary. */
 PORTABLE void load_chunk_cell(coding c, const decoder *d, const uint8_t *cells, int64_t chunk,
                               int cell, words loaded[4]) {
     if (c.bytes || is_integer(c) || d->bits == 4 || (d->bits == 3 && chunk < 3)) {
-        load_cells(cells + (chunk * chunk_cells(c) + cell) * CELL_STRIDE, loaded);
+        load_coded(c, cells + (chunk * chunk_cells(c) + cell) * CELL_STRIDE, loaded);
     } else if (d->bits == 2) {
-        load_cells(cells + chunk / 2 * CELL_STRIDE, loaded);
+        load_coded(c, cells + chunk / 2 * CELL_STRIDE, loaded);
         EACH(w, 4) loaded[w] >>= (uint32_t)chunk % 2 * 2;
     } else {
         words gathered[BLOCK_CHUNKS] = {0};
@@ -95,7 +100,7 @@ PORTABLE void load_chunk_cell(coding c, const decoder *d, const uint8_t *cells, 
                 words source = load_words(cells + (int64_t)bit * CELL_STRIDE + i * sizeof(words));
                 gathered[i] |= (source & 0x88888888U) >> (3 - bit);
             }
-        load_cells((const uint8_t *)gathered, loaded);
+        load_coded(c, (const uint8_t *)gathered, loaded);
     }
 }
 

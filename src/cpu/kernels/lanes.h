@@ -1,4 +1,4 @@
-/* Vectors of 32-bit lanes. A lane always belongs to one row of the weight.
+/* Vectors of 32-bit lanes. A lane belongs to one row of the weight.
  *
  * The compiler's vector operators do most of the work. An instruction set's file defines the
  * constants below, includes this header, defines the functions declared here, and includes all.h.
@@ -62,6 +62,8 @@ PORTABLE floats to_floats(words sums) { return __builtin_convertvector((integers
 
 /* Reads the adjacent cells of LANES rows. Lane r of cell[w] is word w of row r. */
 PORTABLE void load_cells(const uint8_t *from, words cell[4]);
+/* Sixteen bytes of memory, in every four lanes. */
+PORTABLE words broadcast_cell(const uint8_t *from);
 /* LANES elements, each widened to a lane. */
 PORTABLE words load_u8(const uint8_t *from);
 PORTABLE words load_u16(const uint8_t *from);
@@ -82,7 +84,9 @@ PORTABLE words widen_sums(words sums, int factor);
 
 /* Puts a table in the form that look_up() reads. */
 PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]);
-/* values[i] is the entry that the low or the high nibble of byte i of each lane picks. */
+/* As load_cells(), but the bytes of each cell[w] may be in any order that look_up() undoes. */
+PORTABLE void load_indices(const uint8_t *from, words cell[4]);
+/* values[i] is the entry that the low or the high nibble of byte i of each row's word picks. */
 PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]);
 /* The two floats of the pair that byte `byte` of each lane picks. */
 PORTABLE void gather_pairs(const float *pairs, words indices, int byte, floats values[2]);

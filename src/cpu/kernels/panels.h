@@ -139,12 +139,15 @@ PORTABLE void micro_kernel(arithmetic a, int rows, const panel *w, int run, stri
 PORTABLE void multiply_panel(arithmetic a, const layout *l, const panel *w, strips x, int rows,
                              lookahead ahead, words (*sums)[PANEL_VECTORS]) {
     int run = a.integer && (a.grouped || NARROW_DOT) ? dot_chunks(l) : w->chunks;
-    for (; rows >= MICRO_M; rows -= MICRO_M, sums += MICRO_M) {
-        micro_kernel(a, MICRO_M, w, run, x, &ahead, sums);
-        x.first += MICRO_M * strip_size(a.integer);
-    }
-    EACH(i, MICRO_M - 1) {
-        if (rows == i + 1) micro_kernel(a, i + 1, w, run, x, &ahead, sums);
+    while (rows) {
+        /* Few rows have too few sums to hide a multiplier's latency, so the last two share. */
+        int taken = rows <= MICRO_M ? rows : (int)smaller(MICRO_M, (rows + 1) / 2);
+        EACH(i, MICRO_M) {
+            if (taken == i + 1) micro_kernel(a, i + 1, w, run, x, &ahead, sums);
+        }
+        x.first += taken * strip_size(a.integer);
+        sums += taken;
+        rows -= taken;
     }
     prefetch_rest(&ahead);
 }

@@ -1,23 +1,21 @@
-/* The kernel for small M: weights go from memory through registers into the sums, just once. */
-#ifndef NMM_CPU_KERNELS_STREAM_H
-#define NMM_CPU_KERNELS_STREAM_H
+/* Small M, where sums are floats: weights go from memory through registers into them, just once. */
+#ifndef NMM_CPU_KERNELS_STREAM_SCALED_H
+#define NMM_CPU_KERNELS_STREAM_SCALED_H
 
 #include "cpu/kernels/finish.h"
 
 #define MAX_CHAINS 4
 
-/* The sums that a row keeps apart: planes must be, and others hide a multiplier's latency. */
+/* The sums that a row keeps apart, to hide a multiplier's latency. */
 PORTABLE int chains(coding c, int rows) {
-    if (is_integer(c) && NARROW_DOT) return planes(c);
-    if (c.values != VALUES_UNIFORM && LANES < 16) return 2; /* decoding hides the rest */
+    if (is_integer(c) && NARROW_DOT) return 1;
     return rows == 1 ? MAX_CHAINS : 2;
 }
 
 /* Adds one chunk's products for a vector of weight rows. `x` is the first row's strip. */
 PORTABLE void stream_chunk(coding c, int rows, const decoder *d, const uint8_t *cells, int chunk,
                            floats zeros, const uint8_t *x, words partial[][MAX_CHAINS]) {
-    int steps_in_plane = plane_steps(is_integer(c));
-    x = opaque(x + (int64_t)chunk * steps_in_plane * 4);
+    x = opaque(x + (int64_t)chunk * chunk_steps(c) * 4);
     EACH(cell, chunk_cells(c)) {
         words loaded[4], steps[4];
         load_chunk_cell(c, d, cells, chunk, cell, loaded);
@@ -26,7 +24,7 @@ PORTABLE void stream_chunk(coding c, int rows, const decoder *d, const uint8_t *
                 decode_part(c, d, loaded[word], part, zeros, steps);
                 EACH(i, part_steps(c))
                     EACH(row, rows) {
-                        int64_t x_word = step_of(c, cell, word, part, i) % steps_in_plane;
+                        int64_t x_word = step_of(c, cell, word, part, i);
                         words *sum = &partial[row][(word * part_steps(c) + i) % chains(c, rows)];
                         words x_lanes = broadcast(x + row * strip_size(is_integer(c)) + 4 * x_word);
                         *sum = multiply_step(is_integer(c), *sum, steps[i], x_lanes);
@@ -55,7 +53,7 @@ PORTABLE void stream_floats(coding c, int rows, const layout *l, const decoder *
     }
 }
 
-PORTABLE void stream_integers(coding c, int rows, bool grouped, const layout *l, const decoder *d,
+PORTABLE void stream_integers(coding c, int rows, const layout *l, const decoder *d,
                               const uint8_t *block, int first_row, const uint8_t *x,
                               words *totals) {
     const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
@@ -66,47 +64,37 @@ PORTABLE void stream_integers(coding c, int rows, bool grouped, const layout *l,
             EACH(i, MAX_CHAINS) partial[row][i] = (words){0};
         KEEP_ROLLED for (int i = 0; i < run; i++)
             stream_chunk(c, rows, d, cells, chunk + i, (floats){0}, x, partial);
-        floats scales = {0};
-        if (grouped) scales = load_scales(l, block, chunk_group(l, chunk), first_row);
+        floats scales = load_scales(l, block, chunk_group(l, chunk), first_row);
         EACH(row, rows) {
-            words sum = grouped ? broadcast(&((const integer_strip *)x)[row].corrections[chunk])
-                                : totals[row];
-            EACH(i, chains(c, rows))
-                sum += widen_sums(partial[row][i], plane_factor(i % planes(c)));
-            totals[row] =
-                grouped ? (words)multiply_add(to_floats(sum), scales, (floats)totals[row]) : sum;
+            words sum = broadcast(&((const integer_strip *)x)[row].corrections[chunk]);
+            EACH(i, chains(c, rows)) sum += widen_sums(partial[row][i], 1);
+            totals[row] = (words)multiply_add(to_floats(sum), scales, (floats)totals[row]);
         }
     }
 }
 
-PORTABLE void stream_rows(coding c, int rows, const product *p, tile t, words *sums) {
+PORTABLE void stream_scaled(coding c, int rows, const product *p, tile t) {
     const layout l = *p->layout;
     const decoder d = make_decoder(c, p);
     uintptr_t start = (uintptr_t)block_at(p, t.row_block, 1);
     lookahead ahead = {start, start};
-    for (int64_t col_block = 0; col_block < l.col_blocks; col_block++) {
-        const uint8_t *block = block_at(p, t.row_block, col_block);
-        const uint8_t *x = strip_at(p, t.first_m, col_block);
-        KEEP_ROLLED for (int v = 0; v < BLOCK_VECTORS; v++) {
-            ahead.end += l.block_bytes / BLOCK_VECTORS;
-            prefetch_rest(&ahead);
-            words totals[STREAM_M];
-            EACH(row, rows) totals[row] = sums[sum_index(rows, row, v)];
-            if (!is_integer(c)) stream_floats(c, rows, &l, &d, block, v * LANES, x, totals);
-            else if (!c.bytes && l.group)
-                stream_integers(c, rows, true, &l, &d, block, v * LANES, x, totals);
-            else stream_integers(c, rows, false, &l, &d, block, v * LANES, x, totals);
-            EACH(row, rows) sums[sum_index(rows, row, v)] = totals[row];
+    for (int b = 0; b < t.blocks; b++, t.row_block++) {
+        words sums[STREAM_M * BLOCK_VECTORS] = {0};
+        for (int64_t col_block = 0; col_block < l.col_blocks; col_block++) {
+            const uint8_t *block = block_at(p, t.row_block, col_block);
+            const uint8_t *x = strip_at(p, t.first_m, col_block);
+            KEEP_ROLLED for (int v = 0; v < BLOCK_VECTORS; v++) {
+                ahead.end += l.block_bytes / BLOCK_VECTORS;
+                prefetch_rest(&ahead);
+                words totals[STREAM_M];
+                EACH(row, rows) totals[row] = sums[sum_index(rows, row, v)];
+                if (is_integer(c)) stream_integers(c, rows, &l, &d, block, v * LANES, x, totals);
+                else stream_floats(c, rows, &l, &d, block, v * LANES, x, totals);
+                EACH(row, rows) sums[sum_index(rows, row, v)] = totals[row];
+            }
         }
+        finish_tile(p, t, sums);
     }
-}
-
-PORTABLE void stream(coding c, const product *p, tile t) {
-    words sums[STREAM_M * BLOCK_VECTORS] = {0};
-    EACH(i, STREAM_M) {
-        if (t.rows == i + 1) stream_rows(c, i + 1, p, t, sums);
-    }
-    finish_tile(p, t, sums);
 }
 
 #endif
