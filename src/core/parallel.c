@@ -1,12 +1,14 @@
 #include "core/parallel.h"
 
 #include <pthread.h>
+#include <time.h>
 #include <unistd.h>
 #ifdef _OPENMP
 #include <omp.h>
 #endif
 
 #include "core/context.h"
+#include "core/crowding.h"
 
 typedef struct loop {
     atomic_llong next;
@@ -32,14 +34,41 @@ int parallel_threads(const nmm_context *context) {
     return 1;
 }
 
+/* False once every item has been handed out. */
+static bool run_next(loop *l, int worker) {
+    int64_t item = atomic_fetch_add_explicit(&l->next, 1, memory_order_relaxed);
+    if (item < l->items) l->run(l->argument, item, worker);
+    return item + 1 < l->items;
+}
+
 static void work(void *argument, int32_t worker) {
-    loop *l = argument;
-    for (;;) {
-        int64_t item = atomic_fetch_add_explicit(&l->next, 1, memory_order_relaxed);
-        if (item >= l->items) return;
-        l->run(l->argument, item, worker);
+    while (run_next(argument, worker)) {
     }
 }
+
+#ifdef _OPENMP
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
+}
+
+/* The team is always whole: libgomp ends the threads that a smaller one leaves out, and torch's
+ * next loop would have to start them again. */
+static void work_in_team(loop *l, int workers, int team) {
+    static _Thread_local crowding cores; /* each calling thread has a team of its own */
+    int64_t start = now_ns(), worked = 0;
+    for (; start < cores.alone_until; start = now_ns())
+        if (!run_next(l, 0)) return;
+#pragma omp parallel num_threads(team) reduction(+ : worked)
+    if (omp_get_thread_num() < workers) {
+        int64_t joined = now_ns();
+        work(l, omp_get_thread_num());
+        worked = now_ns() - joined;
+    }
+    note_region(&cores, start, now_ns(), worked);
+}
+#endif
 
 void parallel_run(const nmm_context *context, int workers, int64_t items, parallel_item run,
                   void *argument) {
@@ -51,8 +80,7 @@ void parallel_run(const nmm_context *context, int workers, int64_t items, parall
     }
 #ifdef _OPENMP
     if (workers > 1 && !in_forked_child) {
-#pragma omp parallel num_threads(workers)
-        work(&l, omp_get_thread_num());
+        work_in_team(&l, workers, (int)larger(workers, parallel_threads(context)));
         return;
     }
 #endif
