@@ -10,7 +10,7 @@ find_package(ggml REQUIRED)
 find_package(OpenBLAS REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS C)
 
-add_executable(versus main.c with_ggml.c with_nibblemm.c with_openblas.c read_memory.c)
+add_executable(versus main.c busy.c with_ggml.c with_nibblemm.c with_openblas.c read_memory.c)
 target_compile_options(versus PRIVATE -Wall -Wextra -march=native)
 target_include_directories(versus SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
 target_link_libraries(versus PRIVATE nibblemm::nibblemm ggml::ggml ${OpenBLAS_LIBRARIES}

@@ -2,6 +2,7 @@
 #ifndef BENCH_CONTENDER_H
 #define BENCH_CONTENDER_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -34,6 +35,11 @@ contender read_memory(const workload *w);
 size_t describe_nibblemm(void);
 void describe_ggml(void);
 void describe_openblas(void);
+
+#define MAX_BUSY 256
+/* They start idle, and end with the program. */
+void start_busy_processes(int wanted);
+void set_busy(bool busy);
 
 _Noreturn void die(const char *message);
 void *allocate(size_t bytes);

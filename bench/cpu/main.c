@@ -18,11 +18,11 @@
 enum { OPENBLAS, Q4_0, Q8_0, READ, BASELINES };
 
 static const char usage[] = "usage: versus [--scheme NAME]... [--shape MxNxK]... [--threads N] "
-                            "[--rounds N] [--config NAME]";
+                            "[--rounds N] [--config NAME] [--busy PROCESSES]";
 
 typedef struct options {
     const char *schemes[MAX_CHOICES], *shapes[MAX_CHOICES], *config;
-    int scheme_count, shape_count, threads, rounds;
+    int scheme_count, shape_count, threads, rounds, busy;
 } options;
 
 void die(const char *message) {
@@ -70,8 +70,9 @@ typedef struct timing {
     int calls;
 } timing;
 
-static void take_turn(const contender *c, timing *t) {
+static void take_turn(const contender *c, bool busy, timing *t) {
     usleep(PAUSE_MICROSECONDS);
+    set_busy(busy);
     double turn_start = omp_get_wtime(), now = turn_start;
     while (now - turn_start < TURN_SECONDS) {
         double start = now;
@@ -81,7 +82,10 @@ static void take_turn(const contender *c, timing *t) {
         t->best = t->best ? fmin(t->best, (now - start) / calls) : (now - start) / calls;
     }
     t->total += now - turn_start;
+    set_busy(false);
 }
+
+static double mean(timing t) { return t.total / t.calls; }
 
 static void compare(const options *o, workload w) {
     w.x = random_floats(w.m * w.k, 1);
@@ -91,21 +95,26 @@ static void compare(const options *o, workload w) {
     int count = BASELINES;
     for (int i = 0; i < o->scheme_count; i++) all[count++] = with_nibblemm(&w, o->schemes[i]);
 
-    timing times[BASELINES + MAX_CHOICES] = {0};
-    for (int round = 0; round < o->rounds; round++)
-        for (int i = 0; i < count; i++) take_turn(&all[i], &times[i]);
+    timing times[BASELINES + MAX_CHOICES] = {0}, busy[BASELINES + MAX_CHOICES] = {0};
+    for (int round = 0; round < o->rounds; round++) {
+        for (int i = 0; i < count; i++) {
+            take_turn(&all[i], false, &times[i]);
+            if (o->busy) take_turn(&all[i], true, &busy[i]);
+        }
+    }
 
-    printf("\n%lldx%lldx%lld\n%-20s %9s %9s %7s %7s %7s %7s %7s %7s\n", (long long)w.m,
+    printf("\n%lldx%lldx%lld\n%-20s %9s %9s %7s %7s %7s %7s %7s %7s%s\n", (long long)w.m,
            (long long)w.n, (long long)w.k, "", "best ms", "mean ms", "GB/s", "of read", "x Q4_0",
-           "x Q8_0", "x fp32", "error");
+           "x Q8_0", "x fp32", "error", o->busy ? "  busy: mean ms  slowdown" : "");
     double read_rate = (double)all[READ].weight_bytes / times[READ].best;
     for (int i = 0; i < count; i++) {
         double best = times[i].best, rate = (double)all[i].weight_bytes / best;
         double error = all[i].y ? relative_error(all[i].y, all[OPENBLAS].y, w.m * w.n) : 0;
-        printf("%-20s %9.3f %9.3f %7.1f %6.0f%% %7.2f %7.2f %7.2f %7.3f\n", all[i].name, best * 1e3,
-               times[i].total / times[i].calls * 1e3, rate / 1e9, rate / read_rate * 100,
-               times[Q4_0].best / best, times[Q8_0].best / best, times[OPENBLAS].best / best,
-               error);
+        printf("%-20s %9.3f %9.3f %7.1f %6.0f%% %7.2f %7.2f %7.2f %7.3f", all[i].name, best * 1e3,
+               mean(times[i]) * 1e3, rate / 1e9, rate / read_rate * 100, times[Q4_0].best / best,
+               times[Q8_0].best / best, times[OPENBLAS].best / best, error);
+        if (o->busy) printf(" %14.3f %9.2f", mean(busy[i]) * 1e3, mean(busy[i]) / mean(times[i]));
+        printf("\n");
         if (!(error < MAX_ERROR)) die("that result is wrong");
     }
     (void)fflush(stdout);
@@ -124,9 +133,13 @@ static int take_number(const char **text, char separator) {
 }
 
 static options parse(int argc, char **argv) {
-    static const struct option flags[] = {{"scheme", 1, NULL, 's'},  {"shape", 1, NULL, 'm'},
-                                          {"threads", 1, NULL, 't'}, {"rounds", 1, NULL, 'r'},
-                                          {"config", 1, NULL, 'c'},  {0}};
+    static const struct option flags[] = {{"scheme", 1, NULL, 's'},
+                                          {"shape", 1, NULL, 'm'},
+                                          {"threads", 1, NULL, 't'},
+                                          {"rounds", 1, NULL, 'r'},
+                                          {"config", 1, NULL, 'c'},
+                                          {"busy", 1, NULL, 'b'},
+                                          {0}};
     options o = {
         .schemes = {"w4a8", "w4a4", "w4a8-g32", "w8a8", "w4a16-g128", "nf4-g64"},
         .shapes = {"1x4096x4096", "16x4096x4096", "256x4096x4096", "1x14336x4096", "16x14336x4096",
@@ -141,9 +154,10 @@ static options parse(int argc, char **argv) {
         else if (flag == 't') o.threads = take_number(&value, 0);
         else if (flag == 'r') o.rounds = take_number(&value, 0);
         else if (flag == 'c') o.config = value;
+        else if (flag == 'b') o.busy = take_number(&value, 0);
         else die(usage);
     }
-    if (optind < argc) die(usage);
+    if (optind < argc || o.busy > MAX_BUSY) die(usage);
     if (!o.scheme_count)
         while (o.schemes[o.scheme_count]) o.scheme_count++;
     if (!o.shape_count)
@@ -153,6 +167,7 @@ static options parse(int argc, char **argv) {
 
 int main(int argc, char **argv) {
     options o = parse(argc, argv);
+    start_busy_processes(o.busy);
     size_t rotation_bytes = (size_t)fmax(4.0 * (double)describe_nibblemm(), 256 << 20);
     describe_ggml();
     describe_openblas();
