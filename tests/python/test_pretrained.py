@@ -101,6 +101,25 @@ def test_conv1d_and_the_files_of_old_autogptq(tmp_path):
     assert model.generate(TOKENS).shape == (1, 7)
 
 
+def test_saved_names_are_renamed_as_transformers_does(tmp_path):
+    tensors, quantization = layer_of(GPTQ)
+    text = llama(read(tensors, quantization).dequantize())
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "image_size": 32}
+    vision = transformers.CLIPVisionConfig(num_hidden_layers=1, **sizes)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text.config)
+    dense = transformers.LlavaForConditionalGeneration(config).eval()
+    dense.model.language_model = text.model
+
+    def to_old_names(state):
+        for key in list(state):
+            old = key.replace("model.language_model", "language_model.model")
+            state[old.removeprefix("model.")] = state.pop(key)
+
+    layer = LAYER.replace("model", "model.language_model")
+    write(tmp_path, dense, tensors, quantization, layer, change=to_old_names)
+    assert relative_error(from_pretrained(tmp_path)(TOKENS).logits, dense(TOKENS).logits) < 1e-5
+
+
 def test_higgs(tmp_path):
     indices = torch.randint(256, (128, 64), dtype=torch.uint8)
     scales, grid = (torch.rand(128, 2) / 20).half(), torch.randn(256, 2).half()
