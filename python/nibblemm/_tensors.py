@@ -27,8 +27,12 @@ class TorchPlace(Place):
         self.name = str(self.device)
 
     def stream(self) -> int:
+        if self.index < 0:
+            # A new thread's OpenMP setting follows torch.set_num_threads() only after this call.
+            torch.get_num_threads()
+            return 0
         # torch.cuda.current_stream() builds an object, at the cost of a kernel launch.
-        return 0 if self.index < 0 else torch._C._cuda_getCurrentRawStream(self.index)
+        return torch._C._cuda_getCurrentRawStream(self.index)
 
     def describe(self, name: str, array: Array) -> Operand:
         dtype = DTYPE_IDS.get(array.dtype)

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -126,6 +127,24 @@ def test_every_config_can_be_forced(device):
 def test_fast_accumulation(device):
     w, x = make_weight("fp8", 133, 288, device), randn(6, 288, device=device)
     assert_right(nm.linear(x, w, fast_accumulation=True), product(x, w))
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_a_new_thread_follows_torchs_thread_count(threads):
+    w, x = nm.quantize(torch.randn(512, 1024), "w4a8"), torch.randn(1, 1024)
+
+    def started_by_a_call():
+        before = set(Path("/proc/self/task").iterdir())
+        nm.linear(x, w)
+        return len(set(Path("/proc/self/task").iterdir()) - before)
+
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(started_by_a_call).result() == threads - 1
+    finally:
+        torch.set_num_threads(usual)
 
 
 def test_threads_share_a_weight(device):
