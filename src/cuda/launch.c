@@ -70,7 +70,7 @@ static product_arguments arguments_for(const kernel *k, const operands *o) {
     const geometry *g = &k->geometry;
     return (product_arguments){
         .weight = o->weight,
-        .row_scales = o->weight + l->row_scales_at,
+        .row_scales = row_scales_of(o, l).data,
         .table = (const float *)(o->weight + l->table_at),
         .x = as_bytes(o->x),
         .x_scales = as_side_array(&o->x_scales),
