@@ -24,7 +24,7 @@ MEMBERS = (
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _INTEGERS = (torch.int32, torch.int64)
 # By the type and the bits of the weights, then of the activations.
-_FAMILIES = {
+_FAMILIES: dict[tuple[str | None, str | None], str] = {
     **{(f"int{bits}", None): f"w{bits}a16" for bits in (2, 3, 4, 8)},
     ("int4", "int4"): "w4a4",
     ("int4", "int8"): "w4a8",
@@ -57,7 +57,7 @@ def _group_of(config: Config, name: str) -> Config:
     return by_rank[min(by_rank)] if name else groups[0]
 
 
-def _kind(arguments: Config | None) -> str | None:
+def _kind(arguments: Config) -> str | None:
     return f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}" if arguments else None
 
 
@@ -101,7 +101,7 @@ def _check_all_zero(tensors: Tensors, name: str) -> None:
         raise ValueError(f"{name} is not zero, but the config says symmetric")
 
 
-def _x_scale(tensors: Tensors, inputs: Config | None) -> Tensor | None:
+def _x_scale(tensors: Tensors, inputs: Config) -> Tensor | None:
     """The stored scale of static activations."""
     if not inputs:
         return None
@@ -127,7 +127,7 @@ def read(tensors: Tensors, config: Config, name: str = "") -> Weight:
     group = _group_of(config, name)
     _parts.refuse_if_set(group, "output_activations")
     layout = setting(group, "format", _FORMATS, config.get("format"))
-    weights, inputs = group["weights"], group.get("input_activations")
+    weights, inputs = group["weights"], group.get("input_activations") or {}
     if (family := _FAMILIES.get((_kind(weights), _kind(inputs)))) is None:
         activations = _kind(inputs) or "floating-point"
         raise ValueError(f"{_kind(weights)} weights with {activations} activations are unsupported")
