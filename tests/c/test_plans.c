@@ -56,6 +56,15 @@ TEST(linear_keeps_within_the_workspace_it_asks_for) {
     assert_ok(rig_check_margins(&test_rig, "the workspace", &workspace));
 }
 
+TEST(a_calls_row_scales_replace_the_weights) {
+    fixture *f = place(new_fixture(format_of("w4a8", 70, 192), 5, NMM_F16, NMM_F32));
+    generator g = {1};
+    f->w.plain.scales = random_floats(&g, NMM_F32, 70, 1, ANY_VALUES);
+    f->call.row_scales = on_device(f->w.plain.scales);
+    assert_ok(nmm_linear(test_rig.device, &f->call, NULL));
+    assert_right(f);
+}
+
 TEST(no_rows_is_no_work) {
     fixture *f = place(new_fixture(format_of("w4a8", 8, 2048), 1, NMM_F32, NMM_F32));
     nmm_call call = f->call;
@@ -115,6 +124,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {RUN(one_plan_and_workspace_serve_every_m_and_weight),
                                        RUN(each_listed_config_can_be_forced),
                                        RUN(linear_keeps_within_the_workspace_it_asks_for),
+                                       RUN(a_calls_row_scales_replace_the_weights),
                                        RUN(no_rows_is_no_work),
                                        RUN(bits_depend_on_neither_the_run_nor_the_threads),
                                        RUN(threads_share_a_context_and_a_weight)};
