@@ -14,29 +14,31 @@ static void add_config(config_list *list, const char *kind, config c) {
 
 /* Within a kind, the config that usually wins comes first. */
 void cpu_list_configs(nmm_context *context, const problem *p, config_list *list) {
-    static const int stream_ns[] = {MAX_STREAM_BLOCKS * BLOCK_ROWS, 2 * BLOCK_ROWS, BLOCK_ROWS};
-    static const int panel_ms[] = {MAX_PANEL_M, SMALL_PANEL_M};
+    static const int stream_ns[] = {MAX_STREAM_BLOCKS * BLOCK_ROWS, BLOCK_ROWS};
+    static const struct {
+        int m, cols;
+    } panels[] = {{MAX_PANEL_M, 2 * BLOCK_COLS},
+                  {MAX_PANEL_M, BLOCK_COLS},
+                  {MAX_PANEL_M, 4 * BLOCK_COLS},
+                  {SMALL_PANEL_M, BLOCK_COLS}};
     list->count = 0;
     for (int i = 0; i < COUNT_OF(stream_ns); i++) {
         add_config(list, "stream",
                    (config){.tile_m = STREAM_M,
                             .tile_n = stream_ns[i],
                             .tile_k = BLOCK_COLS,
-                            .suits_m = p->m <= (int64_t)4 * STREAM_M,
+                            .suits_m = p->m <= (int64_t)2 * STREAM_M,
                             .variant = VARIANT_STREAM});
     }
-    int most_cols =
-        MAX_PANEL_BYTES / kernels_of(context)->find_tile_kernels(&p->layout).panel_col_bytes;
-    int half_cols = (int)larger(most_cols / 2, BLOCK_COLS);
-    for (int i = 0; i < COUNT_OF(panel_ms); i++) {
-        for (int cols = half_cols; cols <= most_cols; cols *= 2) {
-            add_config(list, "panel",
-                       (config){.tile_m = panel_ms[i],
-                                .tile_n = BLOCK_ROWS,
-                                .tile_k = cols,
-                                .suits_m = p->m > (i ? panel_ms[i] : 1),
-                                .variant = VARIANT_PANELS});
-        }
+    int col_bytes = kernels_of(context)->find_tile_kernels(&p->layout).panel_col_bytes;
+    for (int i = 0; i < COUNT_OF(panels); i++) {
+        if (panels[i].cols * col_bytes > MAX_PANEL_BYTES) continue;
+        add_config(list, "panel",
+                   (config){.tile_m = panels[i].m,
+                            .tile_n = BLOCK_ROWS,
+                            .tile_k = panels[i].cols,
+                            .suits_m = p->m > (panels[i].m < MAX_PANEL_M ? panels[i].m : 1),
+                            .variant = VARIANT_PANELS});
     }
 }
 

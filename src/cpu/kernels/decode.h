@@ -94,13 +94,14 @@ PORTABLE void load_chunk_cell(coding c, const decoder *d, const uint8_t *cells, 
         load_coded(c, cells + chunk / 2 * CELL_STRIDE, loaded);
         EACH(w, 4) loaded[w] >>= (uint32_t)chunk % 2 * 2;
     } else {
-        words gathered[BLOCK_CHUNKS] = {0};
-        EACH(bit, 3)
-            EACH(i, 4) {
-                words source = load_words(cells + (int64_t)bit * CELL_STRIDE + i * sizeof(words));
-                gathered[i] |= (source & 0x88888888U) >> (3 - bit);
+        words sources[4];
+        EACH(bit, 3) {
+            load_coded(c, cells + (int64_t)bit * CELL_STRIDE, sources);
+            EACH(w, 4) {
+                words spare = (sources[w] & 0x88888888U) >> (3 - bit);
+                loaded[w] = bit ? loaded[w] | spare : spare;
             }
-        load_coded(c, (const uint8_t *)gathered, loaded);
+        }
     }
 }
 

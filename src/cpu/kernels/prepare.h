@@ -16,16 +16,18 @@ PORTABLE int64_t strip_size(bool integer) {
 static void fill_integer_strip(const product *p, const row_part *part) {
     const layout *l = p->layout;
     integer_strip *strip = (integer_strip *)strip_at(p, part->row, part->first / BLOCK_COLS);
-    memcpy(strip->codes, part->codes, sizeof strip->codes);
-
-    int32_t corrections[BLOCK_CHUNKS] = {0};
-    int run = l->group ? dot_chunks(l) : BLOCK_CHUNKS;
-    for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
-        int16_t sum = 0;
-        for (int i = 0; i < CHUNK_COLS; i++)
-            sum = (int16_t)(sum + strip->codes[chunk * CHUNK_COLS + i]);
-        corrections[chunk & -run] -= sum * integer_excess(l);
+    const int8_t *codes = (const int8_t *)part->codes;
+    int32_t corrections[BLOCK_CHUNKS];
+    int32_t sum = 0, run = l->group ? dot_chunks(l) : BLOCK_CHUNKS;
+    EACH(i, BLOCK_CHUNKS) {
+        int chunk = BLOCK_CHUNKS - 1 - i;
+        int16_t chunk_sum = 0;
+        ACROSS(j, CHUNK_COLS) chunk_sum = (int16_t)(chunk_sum + codes[chunk * CHUNK_COLS + j]);
+        sum += chunk_sum;
+        corrections[chunk] = -sum * integer_excess(l);
+        if (!(chunk & (run - 1))) sum = 0;
     }
+    memcpy(strip->codes, codes, sizeof strip->codes);
     memcpy(strip->corrections, corrections, sizeof corrections);
     if (!l->group && part->first)
         ((integer_strip *)strip_at(p, part->row, 0))->corrections[0] += corrections[0];

@@ -61,16 +61,19 @@ ROUTINE int read_span(const rows_job *job, int64_t row, int64_t first, int span,
     return padded;
 }
 
-PORTABLE void quantize_as(int x_codes, const float *values, float scale, uint8_t *codes) {
-    ACROSS(i, X_SCALE_COLS) codes[i] = activation_code(values[i], scale, x_codes);
-}
-
+/* As activation_code(). With constant bounds, compilers turn the clamp into many selections. */
 ROUTINE void quantize_part(const float *restrict values, float scale, int x_codes,
                            uint8_t *restrict codes) {
-    if (!(scale > 0)) memset(codes, 0, X_SCALE_COLS);
-    else if (x_codes == DTYPE_E4M3) quantize_as(DTYPE_E4M3, values, scale, codes);
-    else if (x_codes == DTYPE_I8) quantize_as(DTYPE_I8, values, scale, codes);
-    else quantize_as(DTYPE_I4, values, scale, codes);
+    if (!(scale > 0)) {
+        memset(codes, 0, X_SCALE_COLS);
+    } else if (x_codes == DTYPE_E4M3) {
+        ACROSS(i, X_SCALE_COLS) codes[i] = float_to_e4m3(values[i] / scale);
+    } else {
+        float limit = (float)(1 << (dtype_bits(x_codes) - 1));
+        __asm__("" : "+m"(limit));
+        ACROSS(i, X_SCALE_COLS)
+            codes[i] = (uint8_t)round_clamped(values[i] / scale, -limit, limit - 1);
+    }
 }
 
 /* X_SCALE_COLS finished columns of a row, of which those past `count` are zeros. */
