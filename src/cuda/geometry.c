@@ -34,6 +34,8 @@ static writer_part writer_for(const problem *p, const geometry *g) {
     return by_tma ? WRITE_SHEETS : WRITE_DIRECT;
 }
 
+static bool feeds_scales(const layout *l) { return l->scale_rows > 1; }
+
 static int registers_needed(const problem *p, const geometry *g) {
     const tiling *s = &g->tiling;
     const layout *l = &p->layout;
@@ -46,7 +48,7 @@ static int registers_needed(const problem *p, const geometry *g) {
     if (s->path != PATH_WGMMA && s->strips * s->m >= 128) fragments *= 3;
     int side_values = s->strips * (l->group ? 2 : 4) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
     int table = g->decoder == DECODE_TABLE_REGISTERS ? 8 : 0;
-    int block_scales = l->scale_rows > 1 ? s->m / 4 : 0; /* of X, one for each row */
+    int block_scales = feeds_scales(l) ? s->m / 4 : 0; /* of X, one for each row */
     return sums + fragments + side_values + table + block_scales + WORKING_REGISTERS;
 }
 
@@ -58,9 +60,10 @@ static int registers_for(int threads, int ctas) {
 static bool fit_threads(const target *t, const problem *p, geometry *g) {
     const tiling *s = &g->tiling;
     int consumers = s->groups_n * s->groups_k * GROUP_THREADS, needed = registers_needed(p, g);
-    int helpers = s->path == PATH_AMPERE ? (s->m > 32 || s->ctas == 1 ? GROUP_THREADS : 64)
+    bool feeds = feeds_scales(&p->layout), loads_much = !feeds && (s->m > 32 || s->ctas == 1);
+    int helpers = s->path == PATH_AMPERE ? (loads_much ? GROUP_THREADS : 64)
                                          : (g->writer == WRITE_SHEETS ? 64 : 32);
-    g->threads = consumers + helpers;
+    g->threads = consumers + helpers + (feeds ? 32 : 0);
     if (g->threads * s->ctas > (t->shared_per_sm > 128 << 10 ? 2048 : 1536)) return false;
     bool may_lend = s->path == PATH_WGMMA && consumers == 2 * GROUP_THREADS && s->ctas == 1;
     g->lends_registers = may_lend && needed > 144;
@@ -76,7 +79,8 @@ static bool fit_shared_memory(const target *t, const layout *l, geometry *g) {
     g->owned_quads = (int)ceil_div(quads, g->parts);
     g->join_at = BARRIER_BYTES + (int)round_up((int64_t)table_entries * SHEET_ROW_BYTES, 1024);
     g->ring_at = g->join_at + (s->groups_k - 1) * quads * quad_bytes;
-    int x_bytes = g->stage_sheets * s->m * SHEET_ROW_BYTES;
+    int x_bytes =
+        s->m * (g->stage_sheets * SHEET_ROW_BYTES + (feeds_scales(l) ? 4 * g->stage_blocks : 0));
     g->stage_bytes =
         (int)round_up(x_bytes + g->tile_blocks * g->stage_blocks * l->block_bytes, 1024);
     g->inbox_bytes = g->writer == WRITE_CLUSTER ? (g->parts - 1) * g->owned_quads * quad_bytes : 0;

@@ -2,20 +2,15 @@
 #include "core/activations.h"
 #include "core/check.h"
 #include "core/format.h"
-#include "cuda/product.h"
+#include "cuda/schedule.h"
 
 #define MAX_MAP_STRIDE ((int64_t)1 << 40) /* bytes */
-/* Of weights, over all CTAs. The first prefetch covers the start of a kernel, the second the end of
- * the one before. Loads beyond what keeps memory busy only let some CTAs starve the others. */
-#define PREFETCH_KIB 2048
-#define OVERLAPPED_PREFETCH_KIB 12288
-#define IN_FLIGHT_KIB 4096
-#define FEWEST_IN_FLIGHT 3 /* stages */
 #define ADD_PARTS_THREADS 128
 #define MAX_GRID_Y 65535
 
 /* Runs the activation pass, and puts its results in place of X and its scales. */
-static nmm_status run_pass(const gpu *g, const kernel *k, const workspace_map *map, operands *o) {
+static nmm_status run_pass(const gpu *g, const kernel *k, const workspace_map *map,
+                           weight_heads heads, operands *o) {
     const problem *p = &k->problem;
     rows_job job = activation_steps(&p->format, &p->layout, o->weight);
     job.from = o->x;
@@ -24,8 +19,8 @@ static nmm_status run_pass(const gpu *g, const kernel *k, const workspace_map *m
     if (job.x_codes && dtype_is_float(job.from.dtype))
         job.scales = o->x_scales =
             dense_view(o->workspace + map->x_scales, NMM_F32, o->x.rows, x_scale_cols(&p->layout));
-    return launch_rows(g, &k->pass, &job, o->workspace + map->rotated, p->flags & NMM_OVERLAP,
-                       o->stream);
+    return launch_rows(g, &k->pass, &job, o->workspace + map->rotated, heads,
+                       p->flags & NMM_OVERLAP, o->stream);
 }
 
 static view as_bytes(view v) {
@@ -65,7 +60,7 @@ static nmm_status map_output(const geometry *g, const view *y, tensor_map *map) 
     return encode_map(map, MAP_16_BITS, 2, y->data, sizes, strides, box);
 }
 
-static product_arguments arguments_for(const kernel *k, const operands *o) {
+static product_arguments arguments_for(const kernel *k, const schedule *s, const operands *o) {
     const layout *l = &k->problem.layout;
     const geometry *g = &k->geometry;
     return (product_arguments){
@@ -78,14 +73,15 @@ static product_arguments arguments_for(const kernel *k, const operands *o) {
         .y = o->y,
         .m = (int)o->x.rows,
         .n = (int)l->n,
-        .m_tiles = (int)ceil_div(o->x.rows, g->tiling.m),
-        .n_tiles = (int)ceil_div(l->row_blocks, g->tile_blocks),
+        .m_tiles = s->m_tiles,
+        .n_tiles = s->n_tiles,
         .row_blocks = (int)l->row_blocks,
         .col_blocks = (int)l->col_blocks,
         .parts = g->parts,
-        .part_blocks = (int)round_up(ceil_div(l->col_blocks, g->parts), g->run),
+        .part_blocks = s->part_blocks,
         .owned_quads = g->owned_quads,
-        .stages = g->stages,
+        .stages = s->stages,
+        .prefetch_blocks = s->prefetch_blocks,
         /* TMA stores whole pieces of 16 bytes. */
         .y_has_map = g->writer == WRITE_SHEETS && view_is_aligned(&o->y) && l->n % 8 == 0 &&
                      2 * o->y.row_stride < MAX_MAP_STRIDE,
@@ -93,39 +89,19 @@ static product_arguments arguments_for(const kernel *k, const operands *o) {
     };
 }
 
-/* The fewest CTAs that finish the tiles in as few rounds as all that fit would. */
-static int64_t walkers_for(const target *t, const geometry *g, int64_t tiles) {
-    if (g->writer == WRITE_CLUSTER) return tiles;
-    int64_t resident = larger(1, (int64_t)t->sms * g->tiling.ctas / g->parts);
-    return ceil_div(tiles, ceil_div(tiles, resident));
-}
-
-static void pace_weights(const kernel *k, int64_t walkers, bool overlaps, product_arguments *p) {
-    const geometry *g = &k->geometry;
-    int64_t across = smaller(walkers, p->n_tiles) * g->parts;
-    int64_t step_bytes = across * g->tile_blocks * k->problem.layout.block_bytes;
-    int64_t prefetch_kib = overlaps ? OVERLAPPED_PREFETCH_KIB : PREFETCH_KIB;
-    p->prefetch_blocks = (int)(prefetch_kib * 1024 / step_bytes);
-    if (p->m_tiles > 1) p->prefetch_blocks = (int)smaller(p->prefetch_blocks, g->stage_blocks * 2L);
-    int64_t enough = ceil_div(IN_FLIGHT_KIB * 1024L, step_bytes * g->stage_blocks);
-    if (p->m_tiles == 1)
-        p->stages = (int)smaller(g->stages, larger(enough, FEWEST_IN_FLIGHT + g->lags));
-}
-
-static nmm_status run_product(const gpu *device, const kernel *k, product_arguments *p,
-                              bool overlaps, void *stream) {
+static nmm_status run_product(const gpu *device, const kernel *k, const schedule *s,
+                              product_arguments *p, void *stream) {
     const geometry *g = &k->geometry;
     tensor_map x_map = {{0}}, y_map = {{0}};
     if (g->tiling.path != PATH_AMPERE) TRY(map_activations(g, &p->x, &x_map));
     if (p->y_has_map) TRY(map_output(g, &p->y, &y_map));
-    int64_t walkers = walkers_for(&device->target, g, (int64_t)p->m_tiles * p->n_tiles);
-    pace_weights(k, walkers, overlaps, p);
-    launch_shape shape = {.grid_x = walkers,
+    launch_shape shape = {.grid_x = s->walkers,
                           .grid_y = g->parts,
                           .threads = g->threads,
                           .shared_bytes = g->ring_at + g->stages * g->stage_bytes + g->inbox_bytes,
-                          .clustered = g->writer == WRITE_CLUSTER,
-                          .overlaps = overlaps};
+                          .cluster_x = s->in_pairs ? 2 : 1,
+                          .cluster_y = g->writer == WRITE_CLUSTER ? g->parts : 1,
+                          .overlaps = s->overlaps};
     void *arguments[] = {p, &x_map, &y_map};
     TRY(launch_function(device, k->product, shape, arguments, stream));
     if (!k->add_parts) return NMM_OK;
@@ -140,10 +116,11 @@ static nmm_status run_kernels(const gpu *g, const kernel *k, operands o) {
     workspace_map map = map_workspace(k, o.x.rows);
     if (map.bytes) o.workspace += -(uintptr_t)o.workspace % SECTION_ALIGNMENT;
     bool passes = k->always_passes || !view_is_aligned(&o.x);
-    if (passes) TRY(run_pass(g, k, &map, &o));
-    product_arguments arguments = arguments_for(k, &o);
+    schedule s = make_schedule(&g->target, k, &o, passes);
+    if (passes) TRY(run_pass(g, k, &map, s.heads, &o));
+    product_arguments arguments = arguments_for(k, &s, &o);
     if (k->add_parts) arguments.partial_sums = (uint32_t *)(o.workspace + map.partial_sums);
-    return run_product(g, k, &arguments, passes || k->problem.flags & NMM_OVERLAP, o.stream);
+    return run_product(g, k, &s, &arguments, o.stream);
 }
 
 nmm_status gpu_launch(nmm_context *context, const kernel *k, const operands *o) {

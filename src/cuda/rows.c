@@ -34,7 +34,7 @@ static int threads_for(const gpu *g, int64_t rows, int64_t cols) {
 }
 
 nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, void *scratch,
-                       bool overlaps, void *stream) {
+                       weight_heads heads, bool overlaps, void *stream) {
     int64_t rows = job->from.rows;
     int threads = threads_for(g, rows, k->cols);
     int64_t together = job->hadamard > WARP_COLS
@@ -42,9 +42,11 @@ nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, 
                            : larger(1, smaller(CTA_THREADS / threads, rows / g->target.sms));
     bool holds_rows =
         view_is_aligned(&job->from) && k->cols % 8 == 0 && k->cols <= 8L * HELD_OCTETS * threads;
-    rows_arguments given = {*job, k->spilled_rows ? scratch : NULL, holds_rows};
-    launch_shape shape = {.grid_x = k->spilled_rows ? smaller(rows, k->spilled_rows)
-                                                    : ceil_div(rows, together),
+    int64_t row_ctas = k->spilled_rows ? smaller(rows, k->spilled_rows) : ceil_div(rows, together);
+    int64_t prefetchers = smaller(g->target.sms, (int64_t)heads.rows * heads.parts);
+    rows_arguments given = {*job, k->spilled_rows ? scratch : NULL, holds_rows, (int)row_ctas,
+                            heads};
+    launch_shape shape = {.grid_x = larger(row_ctas, prefetchers),
                           .threads = threads,
                           .thread_rows = (int)together,
                           .shared_bytes = k->shared_bytes,
@@ -69,7 +71,8 @@ nmm_status gpu_run_rows_job(nmm_context *context, const rows_job *job, void *str
     visit v;
     nmm_status status = enter_gpu(gpu_of(context), &v);
     if (status == NMM_OK)
-        status = leave_gpu(&v, launch_rows(gpu_of(context), &k, job, scratch, false, stream));
+        status = leave_gpu(
+            &v, launch_rows(gpu_of(context), &k, job, scratch, (weight_heads){0}, false, stream));
     if (scratch) gpu_give_back(context, scratch, stream);
     return status;
 }

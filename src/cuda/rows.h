@@ -3,6 +3,7 @@
 #define NMM_CUDA_ROWS_H
 
 #include "cuda/gpu.h"
+#include "cuda/kernels/arguments.h"
 #include "cuda/recipes.h"
 
 typedef struct rows_kernel {
@@ -17,6 +18,6 @@ nmm_status load_rows_kernel(nmm_context *context, const rows_kind *kind, int64_t
 size_t rows_scratch_bytes(const rows_kernel *k, int64_t rows);
 /* The GPU's context is current. */
 nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, void *scratch,
-                       bool overlaps, void *stream);
+                       weight_heads heads, bool overlaps, void *stream);
 
 #endif

@@ -80,7 +80,9 @@ INLINE epilogue make_epilogue(const product_arguments &p, tile t, seat s,
 
 INLINE void quad_values(const epilogue &e, int strip, int j, const total quad[4], float values[4]) {
     float x_scales[2] = {};
-    if (SCALES_ROWS) quad_x_scales(e.x_scales[j / 4], j, x_scales);
+    EACH(i, SCALES_ROWS ? 2 : 0) {
+        x_scales[i] = __shfl_sync(ALL_LANES, e.x_scales[j / 4], j % 4 * 8 + lane_id() % 4 * 2 + i);
+    }
     EACH(i, 4) values[i] = output_value(quad[i], x_scales[i % 2], e.columns[strip][i / 2]);
 }
 

@@ -10,7 +10,7 @@ typedef struct block_operands {
     int first_step;   /* of the block, from there; a constant */
     uint32_t weights; /* the block of the warp's first strip */
     int first_row;    /* of the warp in a block */
-    int col_block;
+    uint32_t x_scales;
 } block_operands;
 
 INLINE uint32_t strip_block(const block_operands &b, int strip) {

@@ -2,11 +2,11 @@
 #pragma once
 #include "cuda/kernels/ring.cuh"
 
-#define LOADER_THREADS (THREADS - CONSUMER_THREADS)
+#define LOADER_THREADS (THREADS - CONSUMER_THREADS - FEEDER_THREADS)
 #define LOADER_ARRIVALS LOADER_THREADS
 #define ROWS_AT_ONCE (LOADER_THREADS / 8)
 
-INLINE bool is_loader(int) { return true; }
+INLINE bool is_loader(int warp) { return 32 * warp < CONSUMER_THREADS + LOADER_THREADS; }
 INLINE void prefetch_operands(const product_arguments &, const tensor_map *) {}
 
 INLINE void release_stage(int stage) { arrive_as_warp(empty_barrier(stage)); }

@@ -6,18 +6,24 @@
  *   MULTIPLIER  multiply_*  runs the MMAs
  *   SUMMER      sum_*       adds their results along K
  *   WRITER      write_*     gets the totals to Y
- * Consumer warps come first in the CTA. The loader's follow, and then the writer's.
+ * Consumer warps come first in the CTA. The loader's follow, then the writer's and the feeder's.
  */
 #include LOADER
 #include WRITER
 
-INLINE void run_loader(const product_arguments &p, const tensor_map *x_map) {
+#include "cuda/kernels/feed_scales.cuh"
+
+INLINE void fill_ring(const product_arguments &p, const tensor_map *x_map, bool feeds) {
     cursor c = {};
     EACH_TILE(index, p) {
         tile t = locate_tile(p, index);
         for (int block = first_block(p); block < end_block(p); block += STAGE_BLOCKS) {
-            await_empty(c);
-            load_stage(p, x_map, c, t, block, min(STAGE_BLOCKS, end_block(p) - block));
+            if (feeds) {
+                feed_stage(p, c, t, block);
+            } else {
+                await_empty(c);
+                load_stage(p, x_map, c, t, block, min(STAGE_BLOCKS, end_block(p) - block));
+            }
             advance(c, p);
         }
         EACH(output, OUTPUT_STAGES) {
@@ -30,7 +36,7 @@ INLINE void run_loader(const product_arguments &p, const tensor_map *x_map) {
 }
 
 /* With LAGS, a stage is still being multiplied until the next one's first span is under way. */
-INLINE void sum_tile(const product_arguments &p, tile t, seat s, const decoder &d, cursor &c,
+INLINE void sum_tile(const product_arguments &p, seat s, const decoder &d, cursor &c,
                      total totals[STRIPS][STRIP_SUMS]) {
     int own = s.group_k * RUN, block = first_block(p) + own, end = end_block(p), previous = -1;
     for (; block < end; block += STAGE_BLOCKS) {
@@ -40,9 +46,9 @@ INLINE void sum_tile(const product_arguments &p, tile t, seat s, const decoder &
             block_operands b = {
                 stage_offset(c) + own * BLOCK_STEPS / SHEET_STEPS * SHEET_BYTES, r * BLOCK_STEPS,
                 stage_offset(c) + stage_weights(s.group_n * STRIPS) + (own + r) * BLOCK_BYTES,
-                s.first_row, block + r};
+                s.first_row, stage_offset(c) + stage_x_scales(own + r)};
             EACH(span, BLOCK_SPANS) {
-                add_span(p, t, d, b, span, totals);
+                add_span(d, b, span, totals);
                 if (LAGS && r == 0 && span == 0 && previous >= 0) release_stage(previous);
             }
         }
@@ -82,7 +88,7 @@ INLINE void run_consumer(const product_arguments &p, seat s) {
         tile t = locate_tile(p, index);
         requested_terms terms = request_terms(p, t, s);
         total totals[STRIPS][STRIP_SUMS] = {};
-        sum_tile(p, t, s, d, c, totals);
+        sum_tile(p, s, d, c, totals);
         if (GROUPS_K > 1) join_groups(s, index == blockIdx.x, totals);
         if (s.group_k == 0) write_tile(p, make_epilogue(p, t, s, terms), c, totals);
     }
@@ -92,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS)
     product(const __grid_constant__ product_arguments p, const __grid_constant__ tensor_map x_map,
             const __grid_constant__ tensor_map y_map) {
     int warp = warp_id();
-    if (warp == 0 && elected()) init_barriers(FULL_AT, LOADER_ARRIVALS);
+    if (warp == 0 && elected()) init_barriers(FULL_AT, LOADER_ARRIVALS + FEEDER_THREADS);
     if (warp == 1 && elected()) init_barriers(EMPTY_AT, CONSUMER_WARPS);
     if (warp == 2 && elected()) init_writer(p);
     if (warp == CONSUMER_WARPS && elected()) prefetch_operands(p, &x_map);
@@ -105,7 +111,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS)
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
 #endif
         await_previous_kernel();
-        if (is_loader(warp)) run_loader(p, &x_map);
+        if (is_loader(warp)) fill_ring(p, &x_map, false);
+        if (is_feeder(warp)) fill_ring(p, &x_map, true);
         if (warp == CONSUMER_WARPS + 1 && elected()) serve_writer(p, &y_map);
         __syncwarp();
         stop_writer(false);

@@ -30,8 +30,3 @@ INLINE void request_x_scales(const product_arguments &p, tile t, int col,
         bits[i] = request_element(p.x_scales, min(t.m + 32 * i + lane_id(), p.m - 1), col);
     }
 }
-
-/* The scales of the two rows of quad `j` of a strip, given the lane's scale number j / 4. */
-INLINE void quad_x_scales(float own, int j, float scales[2]) {
-    EACH(i, 2) scales[i] = __shfl_sync(ALL_LANES, own, j % 4 * 8 + lane_id() % 4 * 2 + i);
-}

@@ -5,8 +5,8 @@
 typedef mma_sum total;
 #define BLOCK_SPANS 2
 
-INLINE void add_span(const product_arguments &, tile, const decoder &d, const block_operands &b,
-                     int half, total totals[STRIPS][STRIP_SUMS]) {
+INLINE void add_span(const decoder &d, const block_operands &b, int half,
+                     total totals[STRIPS][STRIP_SUMS]) {
     half_fragments a[STRIPS];
     EACH(strip, STRIPS) decode_half(d, b, strip, half, a[strip]);
     multiply(totals, a, STRIPS, b, half, 0, HALF_STEPS, false);

@@ -3,7 +3,6 @@
  * long sum; and at small M there are fewer sums to scale than weights. */
 #pragma once
 #include MULTIPLIER
-#include "cuda/kernels/side_values.cuh"
 
 typedef float total;
 #define BLOCK_SPANS 1
@@ -13,26 +12,23 @@ typedef float total;
 /* Large tiles have registers for the parts of one strip only. */
 #define STRIPS_AT_ONCE (STRIPS * TILE_M > 64 ? 1 : STRIPS)
 
-INLINE void add_part(const product_arguments &p, const block_operands &b, int strip, int chunk,
-                     const uint32_t x_scales[LANE_SCALES], const mma_sum part[STRIP_SUMS],
+INLINE void add_part(const block_operands &b, int strip, int chunk, const mma_sum part[STRIP_SUMS],
                      total totals[STRIP_SUMS]) {
     float scales[2];
     EACH(row, 2) scales[row] = BLOCK_GROUPS ? block_scale(b, strip, chunk, row) : 1.0F;
     EACH(j, STRIP_QUADS) {
-        float both[2];
+        float2 of_x = {};
         if (ROWS_SHARE_SCALES)
-            quad_x_scales(receive_float(x_scales[j / 4], p.x_scales.dtype), j, both);
+            of_x = ((const float2 *)(shared + b.x_scales))[4 * j + lane_id() % 4];
         EACH(i, 4) {
-            float scale = ROWS_SHARE_SCALES ? both[i % 2] * scales[0] : scales[i / 2];
+            float scale = ROWS_SHARE_SCALES ? (i % 2 ? of_x.y : of_x.x) * scales[0] : scales[i / 2];
             totals[4 * j + i] = fmaf((float)part[4 * j + i], scale, totals[4 * j + i]);
         }
     }
 }
 
-INLINE void add_span(const product_arguments &p, tile t, const decoder &d, const block_operands &b,
-                     int, total totals[STRIPS][STRIP_SUMS]) {
-    uint32_t x_scales[LANE_SCALES] = {};
-    if (ROWS_SHARE_SCALES) request_x_scales(p, t, b.col_block, x_scales);
+INLINE void add_span(const decoder &d, const block_operands &b, int,
+                     total totals[STRIPS][STRIP_SUMS]) {
     EACH(round, STRIPS / STRIPS_AT_ONCE) {
         int first_strip = round * STRIPS_AT_ONCE;
         mma_sum parts[STRIPS_AT_ONCE][STRIP_SUMS];
@@ -48,7 +44,7 @@ INLINE void add_span(const product_arguments &p, tile t, const decoder &d, const
                 int chunk = step * BLOCK_CHUNKS / BLOCK_STEPS;
                 EACH(i, STRIPS_AT_ONCE) {
                     int strip = first_strip + i;
-                    add_part(p, b, strip, chunk, x_scales, parts[i], totals[strip]);
+                    add_part(b, strip, chunk, parts[i], totals[strip]);
                 }
             }
         }

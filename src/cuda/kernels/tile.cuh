@@ -15,6 +15,7 @@
 #define OUTPUT_THREADS (GROUPS_N * GROUP_THREADS)
 #define CONSUMER_THREADS (GROUPS_K * OUTPUT_THREADS)
 #define CONSUMER_WARPS (CONSUMER_THREADS / 32)
+#define FEEDER_THREADS (ROWS_SHARE_SCALES ? 32 : 0)
 
 /* A step is one MMA, which takes 32 bytes of each row of X. */
 #define MMA_IS_16_BIT (MMA_DTYPE == DTYPE_F16 || MMA_DTYPE == DTYPE_BF16)
@@ -39,8 +40,6 @@ typedef int mma_sum;
 typedef float mma_sum;
 #define SUM_OPERAND "+f"
 #endif
-
-#define BAND_TILES 8
 
 typedef struct tile {
     int m, row_block; /* its first row of Y, and its first block of weight rows */
@@ -74,6 +73,11 @@ INLINE const uint8_t *weight_block(const product_arguments &p, int row_block, in
 
 /* Where a stage holds the first block of the tile's row of blocks `row`. */
 INLINE uint32_t stage_weights(int row) { return X_BYTES + row * STAGE_BLOCKS * BLOCK_BYTES; }
+
+/* Behind them, if a feeder brings them, X's scales for each of the stage's blocks. */
+INLINE uint32_t stage_x_scales(int block) {
+    return stage_weights(TILE_BLOCKS) + block * TILE_M * 4;
+}
 
 INLINE uint32_t sheet_offset(int row, int piece) {
     return row * SHEET_ROW_BYTES + (piece ^ row % 8) * 16;
