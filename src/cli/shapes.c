@@ -30,16 +30,33 @@ typedef struct reader {
     char delimiter; /* of the header; 0 for blanks */
 } reader;
 
-void add_shape(shape_list *list, shape s) {
-    for (int i = 0; i < list->count; i++)
-        if (!memcmp(&list->items[i], &s, sizeof s)) return;
-    if (list->count == list->capacity) {
-        list->capacity = 2 * list->capacity + 64;
-        shape *grown = temporary((size_t)list->capacity, sizeof s);
-        if (list->count) memcpy(grown, list->items, (size_t)list->count * sizeof s);
-        list->items = grown;
+/* The slot that holds the shape's place, or the empty one where it belongs. */
+static int *slot_of(const shape_list *list, shape s) {
+    generator mixer = {((uint64_t)s.m << 40) + ((uint64_t)s.n << 20) + (uint64_t)s.k};
+    int64_t slots = 2 * (int64_t)list->capacity;
+    for (int64_t at = random_below(&mixer, slots);; at = (at + 1) % slots) {
+        int *slot = &list->slots[at];
+        if (!*slot || !memcmp(&list->items[*slot - 1], &s, sizeof s)) return slot;
     }
+}
+
+static void grow(shape_list *list) {
+    shape_list old = *list;
+    list->capacity = 2 * old.capacity + 64;
+    list->items = temporary((size_t)list->capacity, sizeof(shape));
+    list->slots = temporary(2 * (size_t)list->capacity, sizeof(int));
+    for (int i = 0; i < old.count; i++) {
+        list->items[i] = old.items[i];
+        *slot_of(list, old.items[i]) = i + 1;
+    }
+}
+
+void add_shape(shape_list *list, shape s) {
+    if (list->count == list->capacity) grow(list);
+    int *slot = slot_of(list, s);
+    if (*slot) return;
     list->items[list->count++] = s;
+    *slot = list->count;
 }
 
 static bool is_digit(char c) { return c >= '0' && c <= '9'; }

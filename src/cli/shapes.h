@@ -8,6 +8,7 @@
 typedef struct shape_list {
     shape *items;
     int count, capacity;
+    int *slots; /* a hash table of places in `items`, counted from 1 */
 } shape_list;
 
 void add_shape(shape_list *list, shape s);

@@ -65,6 +65,13 @@ TEST(a_bad_row_is_refused_by_its_line) {
     assert_refused(parse_shapes("file", "M,N,K\n", &(shape_list){0}), "file", "no shape");
 }
 
+TEST(a_long_list_keeps_its_order_and_drops_repeats) {
+    shape_list list = {0};
+    for (int i = 0; i < 200000; i++) add_shape(&list, (shape){1 + i % 100000, 64, 64});
+    assert_int_equal(list.count, 100000);
+    for (int i = 0; i < list.count; i++) assert_int_equal(list.items[i].m, 1 + i);
+}
+
 TEST(the_built_in_lists_are_whole) {
     shape_list llm = {0}, diffusion = {0};
     assert_ok(load_shapes("llm", &llm));
@@ -78,6 +85,7 @@ TEST(the_built_in_lists_are_whole) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         RUN(every_spelling_gives_the_one_shape), RUN(quoted_thousands_are_read),
-        RUN(a_bad_row_is_refused_by_its_line), RUN(the_built_in_lists_are_whole)};
+        RUN(a_bad_row_is_refused_by_its_line), RUN(a_long_list_keeps_its_order_and_drops_repeats),
+        RUN(the_built_in_lists_are_whole)};
     return finish_tests(cmocka_run_group_tests(tests, NULL, NULL));
 }
