@@ -1,4 +1,5 @@
 #include "cli/command.h"
+#include "cuda/driver.h"
 #include "cuda/libraries.h"
 
 static void print_device(nmm_context *device) {
@@ -10,13 +11,15 @@ static void print_device(nmm_context *device) {
 }
 
 static void print_gpus(void) {
-    for (int index = 0;; index++) {
+    int count = 0;
+    if (load_driver() == NMM_OK) driver.device_count(&count);
+    for (int index = 0; index < larger(count, 1); index++) {
         char name[NMM_NAME_BYTES];
         snprintf(name, sizeof name, "cuda:%d", index);
         nmm_context *gpu;
         if (nmm_context_create(&(nmm_context_options){.device = name}, &gpu) != NMM_OK) {
-            if (!index) printf("%-10snot usable: %s\n", "cuda", nmm_last_error());
-            return;
+            printf("%-10snot usable: %s\n", count ? name : "cuda", nmm_last_error());
+            continue;
         }
         print_device(gpu);
         nmm_context_destroy(gpu);
