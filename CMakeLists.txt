@@ -17,6 +17,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math
                     $<$<BOOL:${NIBBLEMM_WERROR}>:-Werror>)
 
+include(cmake/sanitize.cmake)
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS C)
 
@@ -57,3 +58,6 @@ target_link_libraries(example_linear PRIVATE nibblemm::nibblemm m)
 include(cmake/install.cmake)
 enable_testing()
 add_subdirectory(tests/c)
+if(NIBBLEMM_FUZZ)
+  add_subdirectory(tests/fuzz)
+endif()

@@ -5,6 +5,7 @@ PREFIX ?= /usr/local
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
+FUZZ_SECONDS ?= 300
 export PYTHON
 
 BIN := $(abspath $(VENV))/bin
@@ -19,7 +20,8 @@ COMPILE := MAKEFLAGS=-s cmake --build $(BUILD) --parallel $(JOBS)
 sources = $(shell find $(wildcard include src tests examples python bench) $(1))
 
 .NOTPARALLEL:
-.PHONY: all run test test-c test-python test-arm test-large test-compute-sanitizer lint format install clean
+.PHONY: all run test test-c test-python test-arm test-sanitizers test-large test-compute-sanitizer \
+        fuzz lint format install clean
 
 all:
 	@tools/set-up build
@@ -41,6 +43,12 @@ test-c: all $(VENV)/.made
 	    ?*) $(call pip_install,'nvidia-cuda-nvrtc==13.0.*') ;; \
 	esac
 	cd $(BUILD) && $(IN_VENV) ctest --output-on-failure --no-tests=error -LE large
+
+test-sanitizers:
+	tests/sanitize.sh $(BUILD) $(JOBS)
+
+fuzz:
+	tests/sanitize.sh $(BUILD) $(JOBS) $(FUZZ_SECONDS)
 
 test-large: all
 	@tools/set-up test

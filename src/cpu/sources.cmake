@@ -2,11 +2,14 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
 target_sources(nibblemm_objects PRIVATE ${cpu_sources})
 
 # Each instruction set's file is the same kernels over its own vector layer. They are templates
-# that only the optimizer expands, so every build type optimizes them.
+# that only the optimizer expands, so every build type but a sanitized one optimizes them.
 function(nibblemm_instruction_set name)
   set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/isa/${name}.c)
   target_sources(nibblemm_objects PRIVATE ${source})
-  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "-O3;${ARGN}")
+  if(NOT NIBBLEMM_SANITIZE)
+    set(optimize -O3)
+  endif()
+  set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS ${optimize} ${ARGN})
 endfunction()
 
 nibblemm_instruction_set(generic)

@@ -20,8 +20,13 @@ typedef unsigned long long uintptr_t;
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef NMM_SANITIZED /* inlined and unrolled, the checks would take minutes to compile */
+#define PORTABLE static inline __attribute__((unused))
+#define UNROLL
+#else
 #define PORTABLE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 #define KEEP_ROLLED _Pragma("GCC unroll 1")
 #endif
 

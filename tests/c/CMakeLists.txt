@@ -10,8 +10,8 @@ target_compile_definitions(test_harness PUBLIC
                            NIBBLEMM_COMMAND="$<TARGET_FILE:nibblemm_command>")
 
 # These run once on each back end.
-set(device_tests test_configs test_hard_inputs test_large test_plans test_processes test_properties
-                 test_refused_products test_refused_weights)
+set(device_tests test_allocations test_configs test_hard_inputs test_large test_plans test_processes
+                 test_properties test_refused_products test_refused_weights test_threads)
 
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
 foreach(source ${test_sources})
@@ -27,14 +27,26 @@ set_tests_properties(test_large test_large_gpu PROPERTIES LABELS large RUN_SERIA
 add_dependencies(test_command nibblemm_command)
 
 add_subdirectory(stand_in)
-foreach(name test_cuda_driver test_cuda_setups)
+foreach(name test_allocations test_cuda_driver test_cuda_setups)
   target_link_libraries(${name} PRIVATE stand_in)
 endforeach()
 
+foreach(allocator malloc calloc realloc strdup posix_memalign asprintf)
+  target_link_options(test_allocations PRIVATE LINKER:--wrap=${allocator})
+endforeach()
+target_compile_definitions(test_allocations PRIVATE
+                           SMALL_TREE="${PROJECT_SOURCE_DIR}/tests/fuzz/seeds/tree")
+
+add_test(NAME test_interface COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/test_interface.sh)
 add_test(NAME test_install COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/test_install.sh
                                    ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${CMAKE_COMMAND})
 
 get_directory_property(all_tests TESTS)
+# Their time goes to NVRTC, the real driver or another build, which a sanitizer cannot see into.
+set(outside ${all_tests})
+list(FILTER outside INCLUDE REGEX "_gpu$|test_cuda_(compile|streams)|test_install|test_interface")
+list(REMOVE_ITEM outside test_allocations_gpu test_large_gpu)
+set_tests_properties(${outside} PROPERTIES LABELS uninstrumented)
 set_tests_properties(${all_tests} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900
                      ENVIRONMENT NIBBLEMM_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
 

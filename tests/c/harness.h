@@ -12,6 +12,13 @@
 
 #define EXIT_SKIPPED 77
 
+/* A sanitized kernel is many times slower, so long lists of trials are thinned to one in: */
+#ifdef NMM_SANITIZED
+#define THINNING 7
+#else
+#define THINNING 1
+#endif
+
 extern rig test_rig;
 
 /* Opens the device that the program's first argument names, or the CPU. Exits as skipped without

@@ -10,7 +10,7 @@ static void check_arch(const char *arch) {
         nmm_context_create(&(nmm_context_options){.device = own.device, .arch = arch}, &run.device);
     if (status == NMM_UNAVAILABLE) skip();
     assert_ok(status);
-    assert_ok(plan_cover(run.device, &(cover_options){0}, &run.trials));
+    assert_ok(plan_cover(run.device, &(cover_options){.shards = THINNING}, &run.trials));
     assert_ok(run_suite(&run));
     nmm_context_destroy(run.device);
     assert_true(run.total.cases > run.trials.count);

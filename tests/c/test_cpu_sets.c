@@ -27,7 +27,7 @@ static void check_quantizer(const char *arch) {
         "w4a8",       "w4a8-g32", "w8a8",       "fp8",     "fp8-b128", "fp8a16-g64", "w2a16-g32-zp",
         "w3a16-g256", "w4a16-zp", "w8a16-g128", "nf4-g64", "lut3",     "lut2x2-g32", "lut4x2-g128"};
     const int64_t n = 131, k = 301;
-    nmm_context *generic = open_set("generic", 1), *vector = open_set(arch, 3);
+    nmm_context *vector = open_set(arch, 3), *generic = open_set("generic", 1);
     generator g = {1};
     for (size_t i = 0; i < sizeof schemes / sizeof *schemes; i++) {
         nmm_format format = format_of(schemes[i], n, k);

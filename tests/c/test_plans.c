@@ -1,5 +1,4 @@
-/* Plans, lists of configs, and sharing them between threads. */
-#include "core/parallel.h"
+/* Plans and lists of configs. */
 #include "harness.h"
 
 TEST(one_plan_and_workspace_serve_every_m_and_weight) {
@@ -91,43 +90,13 @@ TEST(bits_depend_on_neither_the_run_nor_the_threads) {
     }
 }
 
-enum { CALLERS = 8 };
-
-typedef struct caller {
-    fixture *fixture;
-    nmm_status status;
-} caller;
-
-static void call_often(void *argument, int64_t item, int worker) {
-    (void)worker;
-    caller *c = (caller *)argument + item;
-    for (int i = 0; i < 25 && c->status == NMM_OK; i++)
-        c->status = nmm_linear(test_rig.device, &c->fixture->call, NULL);
-}
-
-TEST(threads_share_a_context_and_a_weight) {
-    caller callers[CALLERS];
-    for (int i = 0; i < CALLERS; i++) {
-        fixture *f = new_fixture(format_of("w4a8", 136, 520), (int64_t)1 << i, NMM_F32, NMM_F32);
-        callers[i] = (caller){f, NMM_OK};
-        f->p.weight = &callers[0].fixture->w;
-        place(f)->call.weight = &callers[0].fixture->weight;
-    }
-    parallel_run(test_rig.host, CALLERS, CALLERS, call_often, callers);
-    for (int i = 0; i < CALLERS; i++) {
-        assert_int_equal(callers[i].status, NMM_OK);
-        assert_right(callers[i].fixture);
-    }
-}
-
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {RUN(one_plan_and_workspace_serve_every_m_and_weight),
                                        RUN(each_listed_config_can_be_forced),
                                        RUN(linear_keeps_within_the_workspace_it_asks_for),
                                        RUN(a_calls_row_scales_replace_the_weights),
                                        RUN(no_rows_is_no_work),
-                                       RUN(bits_depend_on_neither_the_run_nor_the_threads),
-                                       RUN(threads_share_a_context_and_a_weight)};
+                                       RUN(bits_depend_on_neither_the_run_nor_the_threads)};
     open_test_device(argc, argv);
     return finish_tests(cmocka_run_group_tests(tests, NULL, NULL));
 }

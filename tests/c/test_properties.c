@@ -44,7 +44,7 @@ static trial any_trial(generator *g, bool is_product) {
 
 TEST(any_call_gives_the_references_result) {
     /* On a GPU, each trial compiles kernels of its own. */
-    uint64_t seeds = is_gpu(test_rig.device) ? 3 : 24;
+    uint64_t seeds = is_gpu(test_rig.device) ? 3 : 28 / THINNING;
     for (uint64_t seed = 0; seed < seeds; seed++) {
         generator g = {seed};
         trial trials[PRODUCTS + WEIGHTS];
