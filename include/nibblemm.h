@@ -273,11 +273,25 @@ typedef struct nmm_call {
     int64_t reserved[28];
 } nmm_call;
 
+/* How hard to look for a config. A winner is kept in the cache, and at every effort it comes before
+ * the decision tree. Measuring waits for the device, and uses memory of its own. It never happens
+ * on a stream that is being captured, or where memory is short: the tree then chooses. */
+typedef enum nmm_effort {
+    NMM_DEFAULT_EFFORT = 0, /* $NIBBLEMM_TUNE, else NMM_ESTIMATE */
+    NMM_ESTIMATE = 1,       /* time nothing */
+    NMM_MEASURE = 2,        /* time the most promising configs, unless a winner is kept */
+    NMM_EXHAUSTIVE = 3      /* time all that suit M, unless such a search's winner is kept */
+} nmm_effort;
+
 /* How to run a product. */
 typedef struct nmm_plan_options {
     const char *config; /* a name from nmm_list_configs; NULL: the library chooses */
     uint32_t flags;
-    int64_t reserved[14];
+    nmm_effort effort;
+    /* The limit for measuring one bucket of M, or INFINITY. A compilation that has begun runs to
+     * its end. 0: $NIBBLEMM_TUNE_SECONDS, else 2.5 for NMM_MEASURE and none for NMM_EXHAUSTIVE. */
+    double tuning_seconds;
+    int64_t reserved[13];
 } nmm_plan_options;
 
 /* The products that a plan serves: any weight of the format, and any M in the range. */
@@ -313,6 +327,12 @@ NMM_API nmm_status nmm_linear(nmm_context *context, const nmm_call *call,
 /* The workspace that nmm_linear needs for this call; `y.data` may still be NULL. */
 NMM_API nmm_status nmm_linear_workspace(nmm_context *context, const nmm_call *call,
                                         const nmm_plan_options *options, size_t *bytes);
+
+/* Measures for problem->max_m alone, and describes the winner, which later plans and nmm_linear
+ * use. The default effort is at least NMM_MEASURE here, and it is an error if nothing can be
+ * measured. */
+NMM_API nmm_status nmm_tune(nmm_context *context, const nmm_problem *problem,
+                            const nmm_plan_options *options, void *stream, nmm_plan_info *info);
 
 /* The configs worth trying at problem->max_m. Each is right at every M. Sets `count` to how many
  * there are, and writes the first `capacity` names. `options` may be NULL; its flags count. */

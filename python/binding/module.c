@@ -144,10 +144,38 @@ static nmm_status run_or_ask(nmm_context *context, const nmm_call *call,
     return nmm_linear(context, call, options);
 }
 
+/* Of nibblemm.tuning(). The GIL guards it. */
+static nmm_plan_options demand;
+
+FUNCTION(set_demand) {
+    int effort = 0;
+    if (!PyArg_ParseTuple(args, "id", &effort, &demand.tuning_seconds)) return NULL;
+    demand.effort = (nmm_effort)effort;
+    return none_or_raise(NMM_OK);
+}
+
+FUNCTION(tune) {
+    nmm_problem problem = {0};
+    nmm_plan_options options = {0};
+    int x_dtype = 0;
+    int y_dtype = 0;
+    int effort = 0;
+    long long m = 0;
+    PARSE_CALL("O&iiLIid", to_format, &problem.format, &x_dtype, &y_dtype, &m, &options.flags,
+               &effort, &options.tuning_seconds);
+    problem.x_dtype = (nmm_dtype)x_dtype;
+    problem.y_dtype = (nmm_dtype)y_dtype;
+    problem.min_m = problem.max_m = m;
+    options.effort = (nmm_effort)effort;
+    nmm_plan_info info;
+    WITHOUT_GIL(status = nmm_tune(context, &problem, &options, stream, &info));
+    return status == NMM_OK ? PyUnicode_FromString(info.config) : none_or_raise(status);
+}
+
 FUNCTION(linear) {
     nmm_weight weight = {0};
     nmm_call call = {.weight = &weight};
-    nmm_plan_options options = {0};
+    nmm_plan_options options = demand;
     nmm_array workspace = {0};
     PARSE_CALL("O&O&O&O&O&O&zI|O&", to_array, &workspace, to_weight, &weight, to_array, &call.x,
                to_array, &call.x_scales, to_array, &call.bias, to_array, &call.y, &options.config,
@@ -200,7 +228,8 @@ static PyMethodDef functions[] = {
     ENTRY(pack),           ENTRY(unpack),
     ENTRY(dequantize),     ENTRY(concat),
     ENTRY(linear),         ENTRY(quantize_activations),
-    ENTRY(list_configs),   {NULL, NULL, 0, NULL},
+    ENTRY(list_configs),   ENTRY(set_demand),
+    ENTRY(tune),           {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {
@@ -214,6 +243,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "VERSION", nmm_version()) < 0 ||
                    PyModule_AddIntConstant(module, "PACKED_VERSION", nmm_packed_version()) < 0 ||
+                   PyModule_AddIntConstant(module, "MEASURE", NMM_MEASURE) < 0 ||
+                   PyModule_AddIntConstant(module, "EXHAUSTIVE", NMM_EXHAUSTIVE) < 0 ||
                    PyModule_AddIntConstant(module, "OVERLAP", NMM_OVERLAP) < 0 ||
                    PyModule_AddIntConstant(module, "FAST_ACCUMULATION", NMM_FAST_ACCUMULATION) < 0))
         Py_CLEAR(module);

@@ -7,6 +7,7 @@ from nibblemm._files import load, save
 from nibblemm._linear import configs, linear, quantize_activations
 from nibblemm._native import VERSION
 from nibblemm._quantize import fit_table, quantize
+from nibblemm._tuning import tune, tuning
 from nibblemm._weight import Weight, concat
 
 __version__ = VERSION
@@ -20,4 +21,6 @@ __all__ = [
     "quantize",
     "quantize_activations",
     "save",
+    "tune",
+    "tuning",
 ]

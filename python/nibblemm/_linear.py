@@ -12,6 +12,22 @@ from nibblemm._products import multiply, quantize_rows
 from nibblemm._weight import Weight, check_weight
 
 
+def product_flags(fast_accumulation: bool, overlap: bool) -> int:
+    flags = _native.FAST_ACCUMULATION if fast_accumulation else 0
+    return flags | (_native.OVERLAP if overlap else 0)
+
+
+def activation_dtype(w: Weight, x_dtype: Any) -> int:
+    dtype = dtype_id("x_dtype", x_dtype, (*FLOATS, I8, E4M3, U8))
+    return (w._format.x_code_dtype or U8) if dtype == U8 else dtype
+
+
+def row_count(m: int) -> int:
+    if not 0 < operator.index(m) < 1 << 63:
+        raise ValueError(f"m is {m}; it must be a positive number of rows")
+    return m
+
+
 def linear(
     x: Array,
     w: Weight,
@@ -34,8 +50,7 @@ def linear(
     """
     check_weight("w", w)
     y_dtype = 0 if out_dtype is None else dtype_id("out_dtype", out_dtype)
-    flags = _native.FAST_ACCUMULATION if fast_accumulation else 0
-    flags |= _native.OVERLAP if overlap else 0
+    flags = product_flags(fast_accumulation, overlap)
     if isinstance(x, np.ndarray) or not hasattr(x, "data_ptr"):
         float_output(NUMPY, "out_dtype", y_dtype)
         return multiply(w._format, w._packed, x, bias, x_scales, y_dtype, config, flags)
@@ -64,10 +79,6 @@ def configs(
 ) -> list[str]:
     """The names of the configs worth trying for `m` rows of `x_dtype`, on the weight's device."""
     check_weight("w", w)
-    dtype = dtype_id("x_dtype", x_dtype, (*FLOATS, I8, E4M3, U8))
-    if not 0 < operator.index(m) < 1 << 63:
-        raise ValueError(f"m is {m}; it must be a positive number of rows")
-    if dtype == U8:
-        dtype = w._format.x_code_dtype or U8
-    flags = _native.FAST_ACCUMULATION if fast_accumulation else 0
-    return _native.list_configs(place_of("w", w._packed).context, w._format.raw, dtype, m, flags)
+    problem = (w._format.raw, activation_dtype(w, x_dtype), row_count(m))
+    flags = product_flags(fast_accumulation, overlap=False)
+    return _native.list_configs(place_of("w", w._packed).context, *problem, flags)

@@ -13,6 +13,8 @@ VERSION: str
 PACKED_VERSION: int
 FAST_ACCUMULATION: int
 OVERLAP: int
+MEASURE: int
+EXHAUSTIVE: int
 
 def create_context(device: str, /) -> int: ...
 def describe_format(
@@ -46,3 +48,16 @@ def linear(
     /,
 ) -> int: ...
 def list_configs(context: int, format: bytes, x_dtype: int, m: int, flags: int, /) -> list[str]: ...
+def set_demand(effort: int, seconds: float, /) -> None: ...
+def tune(
+    context: int,
+    stream: int,
+    format: bytes,
+    x_dtype: int,
+    y_dtype: int,
+    m: int,
+    flags: int,
+    effort: int,
+    seconds: float,
+    /,
+) -> str: ...

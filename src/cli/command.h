@@ -32,6 +32,7 @@ enum {
     FLAG_LEAVES = 1 << 24,
     FLAG_OUT = 1 << 25,
     FLAG_TREES = 1 << 26,
+    FLAG_EXHAUSTIVE = 1 << 27,
     SHARED_FLAGS = FLAG_SCHEME | FLAG_SHAPE | FLAG_SHAPES | FLAG_DEVICE | FLAG_ARCH | FLAG_DTYPE |
                    FLAG_CONFIG | FLAG_CSV
 };
@@ -60,7 +61,7 @@ typedef struct command {
 } command;
 
 extern const command info_command, check_command, bench_command, plan_command, sweep_command,
-    fit_command;
+    fit_command, tune_command, cache_command;
 
 /* `arguments` follow the command's name. */
 nmm_status parse_flags(const command *c, int count, char **arguments, settings *s);

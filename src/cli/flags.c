@@ -35,6 +35,7 @@ static const flag flags[] = {
     {FLAG_OVERLAP, "--overlap", NULL, "let launches overlap (NMM_OVERLAP)"},
     {FLAG_FAST_ACCUMULATION, "--fast-accumulation", NULL, "keep fp8 sums in the tensor core"},
     {FLAG_NO_BASELINE, "--no-baseline", NULL, "do not time a dense product"},
+    {FLAG_EXHAUSTIVE, "--exhaustive", NULL, "time every config that suits a shape"},
     {FLAG_SECONDS, "--seconds", "SECONDS", "the time limit; see above"},
     {FLAG_TIMEOUT, "--timeout", "SECONDS", "when a kernel counts as hung (GPU: 10; CPU: 0, never)"},
     {FLAG_CSV, "--csv", "FILE", "also write the results to a file"},

@@ -2,7 +2,6 @@
 
 #include "cli/measure.h"
 #include "cli/report.h"
-#include "core/parallel.h"
 
 typedef struct compile_job {
     const char *scheme;
@@ -70,10 +69,7 @@ nmm_status precompile(const settings *s, nmm_context *device, const bench_item *
         }
     }
     printf("loading or compiling %d plans\n", list.count);
-    nmm_context *host;
-    TRY(create_host_context(&host));
-    parallel_run(host, host_cores(), list.count, compile, &list);
-    nmm_context_destroy(host);
+    run_on_threads(host_cores(), list.count, compile, &list);
     printf("ready after %.1f s\n", seconds_now() - started);
     return NMM_OK;
 }

@@ -66,6 +66,7 @@ typedef struct lap {
 typedef struct backend {
     const char *name;   /* a device's name, before any ":N" */
     const char *digest; /* of its kernels' source, on which every measurement depends */
+    bool compiles;      /* `compile` runs a compiler, and so is worth a thread */
     /* Sets context->state. `index` is -1 for the current device; `arch` may be NULL. */
     nmm_status (*open)(nmm_context *context, int index, const char *arch);
     void (*close)(nmm_context *context);

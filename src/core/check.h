@@ -43,6 +43,7 @@ view packed_view(const void *packed, const layout *l);
 nmm_status check_m(const char *name, int64_t m, int64_t n);
 /* The dtypes that X may have as codes. */
 uint32_t x_code_dtypes(const layout *l);
+nmm_status check_plan_options(const nmm_plan_options *options);
 /* Sets p->m to max_m. `options` is not NULL. */
 nmm_status check_problem(const nmm_problem *given, const nmm_plan_options *options, problem *p);
 /* Checks all of a call but its workspace. */

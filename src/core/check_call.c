@@ -40,9 +40,18 @@ nmm_status check_m(const char *name, int64_t m, int64_t n) {
                   m);
 }
 
+nmm_status check_plan_options(const nmm_plan_options *options) {
+    CHECK_RESERVED("options", options);
+    if ((unsigned)options->effort > NMM_EXHAUSTIVE)
+        return REFUSE("options: effort is %d; it must be an nmm_effort", (int)options->effort);
+    if (options->tuning_seconds >= 0) return NMM_OK;
+    return REFUSE("options: tuning_seconds is %g; it must not be negative",
+                  options->tuning_seconds);
+}
+
 nmm_status check_problem(const nmm_problem *given, const nmm_plan_options *options, problem *p) {
     CHECK_RESERVED("problem", given);
-    CHECK_RESERVED("options", options);
+    TRY(check_plan_options(options));
     if (options->flags & ~KNOWN_FLAGS)
         return REFUSE("options: flags 0x%x are unknown", options->flags & ~KNOWN_FLAGS);
     *p = (problem){.format = given->format,

@@ -1,5 +1,6 @@
 #include "core/choose.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -8,6 +9,7 @@
 #include "core/context.h"
 #include "core/format.h"
 #include "tune/forest.h"
+#include "tune/winners.h"
 
 const nmm_plan_options default_plan_options;
 
@@ -55,6 +57,43 @@ static void choose_untimed(nmm_context *context, const problem *p, const config_
                    *t->model ? t->model : "an unnamed device");
 }
 
+static bool choose_winner(nmm_context *context, const problem *p, const config_list *list,
+                          choice *chosen) {
+    winner w;
+    if (!find_winner(context, p, &w)) return false;
+    for (int i = 0; i < list->count; i++) {
+        if (strcmp(list->items[i].name, w.config) != 0) continue;
+        chosen->config = list->items[i];
+        (void)snprintf(chosen->reason, sizeof chosen->reason,
+                       "measured at M=%" PRId64 ": the fastest of %d (%.2f us)%s", w.m, w.rivals,
+                       w.microseconds, isinf(w.met.seconds) ? "" : " when time ran out");
+        return true;
+    }
+    return false;
+}
+
+void rank_configs(nmm_context *context, const problem *p, config_list *ranked) {
+    problem bucket = *p;
+    bucket.m = m_bucket(p->m);
+    ranked->count = 0;
+    context->backend->list_configs(context, &bucket, ranked);
+    if (!ranked->count) return;
+    choice first;
+    choose_untimed(context, &bucket, ranked, &first);
+    const tree *t = nearest_tree(context, &bucket, ranked);
+    if (t) tree_rank(t, extent_of(context, p), ranked->items, ranked->count);
+    for (int i = 0, suited = 0; i < ranked->count; i++) {
+        config c = ranked->items[i];
+        bool is_first = !strcmp(c.name, first.config.name);
+        if (!c.suits_m && !is_first) continue;
+        int to = is_first ? 0 : suited;
+        memmove(ranked->items + to + 1, ranked->items + to, (size_t)(i - to) * sizeof c);
+        ranked->items[to] = c;
+        ranked->items[to].suits_m = true;
+        suited++;
+    }
+}
+
 nmm_status choose_config(nmm_context *context, const problem *p, const nmm_plan_options *options,
                          choice *chosen) {
     problem bucket = *p;
@@ -63,7 +102,8 @@ nmm_status choose_config(nmm_context *context, const problem *p, const nmm_plan_
     nmm_status status = NMM_OK;
     if (!list->count) status = FAIL(NMM_UNAVAILABLE, "no config of this scheme fits the device");
     else if (options->config) status = find_named(p, list, options->config, chosen);
-    else choose_untimed(context, &bucket, list, chosen);
+    else if (!choose_winner(context, &bucket, list, chosen))
+        choose_untimed(context, &bucket, list, chosen);
     free(list);
     return status;
 }

@@ -14,8 +14,11 @@ extern const nmm_plan_options default_plan_options;
 /* The largest M of the bucket that holds `m`. All of a bucket shares one choice. */
 int64_t m_bucket(int64_t m);
 
-/* Chooses for the bucket of p->m. `options` is not NULL. Compiles nothing. */
+/* Chooses for the bucket of p->m. `options` is not NULL. Compiles and times nothing. */
 nmm_status choose_config(nmm_context *context, const problem *p, const nmm_plan_options *options,
                          choice *chosen);
+/* Every config: first the choice that needs no timing, then the others that suit the bucket of
+ * p->m, the most promising first, and then the rest. */
+void rank_configs(nmm_context *context, const problem *p, config_list *ranked);
 
 #endif

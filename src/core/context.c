@@ -2,11 +2,14 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include "core/check.h"
 #include "core/parallel.h"
 #include "core/plan.h"
+#include "tune/files.h"
 #include "tune/forest.h"
+#include "tune/winners.h"
 
 const char *setting(const char *name) {
     const char *value = getenv(name); // NOLINT(concurrency-mt-unsafe): the library sets none
@@ -53,7 +56,26 @@ static nmm_status open_device(nmm_context *context, const char *device, const ch
     return REFUSE("device: \"%.64s\" is unknown; it must be cpu, cuda or cuda:N", device);
 }
 
-static nmm_status fill_context(nmm_context *context, const nmm_context_options *options) {
+static nmm_status read_tuning_settings(nmm_context *context) {
+    static const char *const names[][2] = {
+        {"estimate", "0"}, {"measure", "1"}, {"exhaustive", "2"}};
+    const char *effort = setting("NIBBLEMM_TUNE"), *seconds = setting("NIBBLEMM_TUNE_SECONDS");
+    for (int i = 0; effort && i < COUNT_OF(names); i++)
+        if (!strcasecmp(effort, names[i][0]) || !strcmp(effort, names[i][1]))
+            context->effort = (nmm_effort)(NMM_ESTIMATE + i);
+    if (effort && !context->effort)
+        return REFUSE(
+            "NIBBLEMM_TUNE is \"%.64s\"; it must be estimate (0), measure (1) or exhaustive (2)",
+            effort);
+    if (!seconds ||
+        (parse_number(seconds, &context->tuning_seconds) && context->tuning_seconds > 0))
+        return NMM_OK;
+    return REFUSE("NIBBLEMM_TUNE_SECONDS is \"%.64s\"; it must be a number above 0, or inf",
+                  seconds);
+}
+
+static nmm_status fill_context(nmm_context *context, const backend *b,
+                               const nmm_context_options *options) {
     context->never_compile = options->never_compile != 0;
     context->parallel_for = options->parallel_for;
     context->pool = options->pool;
@@ -62,17 +84,25 @@ static nmm_status fill_context(nmm_context *context, const nmm_context_options *
     TRY(forest_create(options->trees ? options->trees : setting("NIBBLEMM_TREES"),
                       &context->trees));
     TRY(plan_cache_create(&context->plans));
+    TRY(read_tuning_settings(context));
+    if (b) return open_backend(context, b, -1, options->arch);
     return open_device(context, options->device, options->arch);
 }
 
 nmm_status nmm_context_create(const nmm_context_options *options, nmm_context **context) {
+    return create_context_on(NULL, options, context);
+}
+
+nmm_status create_context_on(const backend *b, const nmm_context_options *options,
+                             nmm_context **context) {
     static const nmm_context_options defaults;
     if (!options) options = &defaults;
     CHECK_GIVEN(context);
     CHECK_RESERVED("options", options);
     nmm_context *made = calloc(1, sizeof *made);
     if (!made) return NO_MEMORY("a context");
-    nmm_status status = fill_context(made, options);
+    pthread_mutex_init(&made->tuning_lock, NULL);
+    nmm_status status = fill_context(made, b, options);
     if (status == NMM_OK) *context = made;
     else nmm_context_destroy(made);
     return status;
@@ -83,6 +113,8 @@ void nmm_context_destroy(nmm_context *context) {
     plan_cache_destroy(context->plans);
     if (context->backend) context->backend->close(context);
     forest_destroy(context->trees);
+    forget_winners(context);
+    pthread_mutex_destroy(&context->tuning_lock);
     free(context->cache_dir);
     free(context);
 }

@@ -1,6 +1,7 @@
 #ifndef NMM_CORE_CONTEXT_H
 #define NMM_CORE_CONTEXT_H
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 #include "core/backend.h"
@@ -16,7 +17,16 @@ struct nmm_context {
     void *pool;
     struct plan_cache *plans; /* nmm_linear's */
     struct forest *trees;     /* the caller's; NULL if there are none */
+    nmm_effort effort;        /* these two from the environment; 0 where it is silent */
+    double tuning_seconds;
+    pthread_mutex_t tuning_lock;
+    _Atomic(struct kept_winner *) winners; /* those that this context measured */
+    atomic_int winner_count;
 };
+
+/* On a back end that no device's name selects; or as nmm_context_create, if that is NULL. */
+nmm_status create_context_on(const backend *b, const nmm_context_options *options,
+                             nmm_context **context);
 
 /* An environment variable, or NULL if it is unset or empty. */
 const char *setting(const char *name);

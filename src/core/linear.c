@@ -3,9 +3,9 @@
 #include <strings.h>
 
 #include "core/check.h"
-#include "core/context.h"
 #include "core/format.h"
 #include "core/plan.h"
+#include "tune/tune.h"
 
 #define CHAIN_BITS 10
 
@@ -13,9 +13,13 @@ typedef struct entry {
     struct entry *next;
     bool named; /* its config was the caller's */
     nmm_plan *plan;
+    /* When its choice was last reviewed: the context's winner_count, and the hardest demand. */
+    atomic_int winners_seen, effort;
+    _Atomic double seconds;
 } entry;
 
-/* Entries are only ever added, at the head of a chain, so a reader needs no lock. */
+/* Entries are only ever added, at the head of a chain, so a reader needs no lock. A new winner
+ * hides the entry that it replaces, which other threads may still be running. */
 struct plan_cache {
     _Atomic(entry *) chains[1 << CHAIN_BITS];
 };
@@ -55,27 +59,52 @@ static nmm_status problem_of(const nmm_call *call, const nmm_plan_options *optio
     nmm_problem given = {
         .format = call->weight->format, .x_dtype = call->x.dtype, .y_dtype = call->y.dtype};
     TRY(check_problem(&given, options, p));
-    p->m = m_bucket(call->x.rows);
+    p->m = call->x.rows;
     return check_m("x", call->x.rows, p->format.n);
 }
 
-/* Threads that race here each add a plan; the plans are alike, and any of them serves. */
-static nmm_status add_plan(nmm_context *context, const nmm_call *call,
-                           const nmm_plan_options *options, _Atomic(entry *) *chain,
-                           const nmm_plan **plan) {
+static bool is_current(const nmm_context *context, const entry *e, demand wanted) {
+    return e->named || (e->winners_seen == context->winner_count &&
+                        meets((demand){(nmm_effort)e->effort, e->seconds}, wanted));
+}
+
+static void mark_reviewed(entry *e, int winners_seen, demand met) {
+    e->winners_seen = winners_seen;
+    if (meets((demand){(nmm_effort)e->effort, e->seconds}, met)) return;
+    e->seconds = met.seconds;
+    e->effort = (int)met.effort;
+}
+
+/* Measures if that is asked for, and adds an entry unless `*found` still has the right config.
+ * Threads that race here each add one; the plans are alike, and any of them serves. */
+static nmm_status review(nmm_context *context, const nmm_call *call,
+                         const nmm_plan_options *options, _Atomic(entry *) *chain, entry **found) {
     problem p;
     TRY(problem_of(call, options, &p));
-    entry *e = malloc(sizeof *e);
-    if (!e) return NO_MEMORY("a plan");
-    *e = (entry){.next = atomic_load(chain), .named = options->config != NULL};
-    nmm_status status = plan_create(context, &p, p.m, options, &e->plan);
-    if (status != NMM_OK) {
-        free(e);
-        return status;
+    demand met = demand_of(context, options);
+    if (met.effort > NMM_ESTIMATE && is_capturing(context, call->stream))
+        met = (demand){NMM_ESTIMATE, INFINITY};
+    TRY(tune_if_able(context, &p, met, call->stream));
+    int winners_seen = context->winner_count;
+    p.m = m_bucket(p.m);
+    nmm_plan *plan;
+    TRY(plan_create(context, &p, p.m, options, &plan));
+    if (*found &&
+        !strcmp(plan->step[0].choice.config.name, (*found)->plan->step[0].choice.config.name)) {
+        nmm_plan_destroy(plan);
+        mark_reviewed(*found, winners_seen, met);
+        return NMM_OK;
     }
-    *plan = e->plan;
+    entry *e = malloc(sizeof *e);
+    if (!e) {
+        nmm_plan_destroy(plan);
+        return NO_MEMORY("a plan");
+    }
+    *e = (entry){.next = atomic_load(chain), .named = options->config != NULL, .plan = plan};
+    mark_reviewed(e, winners_seen, met);
     while (!atomic_compare_exchange_weak(chain, &e->next, e)) {
     }
+    *found = e;
     return NMM_OK;
 }
 
@@ -90,33 +119,47 @@ static bool is_aligned(const nmm_array *x) {
     return view_is_aligned(&v);
 }
 
+static size_t workspace_for(const entry *e, const nmm_call *call) {
+    return e->plan->context->backend->workspace_bytes(e->plan->step[0].kernel, call->x.rows);
+}
+
+/* The caller may have sized its workspace before a new winner came. */
+static const entry *fitting_entry(const entry *newest, const nmm_call *call,
+                                  const nmm_plan_options *options) {
+    for (const entry *e = newest; e; e = e->next)
+        if (serves(e, call, options, newest->plan->problem.m) &&
+            workspace_for(e, call) <= call->workspace_bytes)
+            return e;
+    return newest;
+}
+
 /* Leaves `*plan` NULL for an empty product, which needs no kernel. */
 static nmm_status find_plan(nmm_context *context, const nmm_call *call,
-                            const nmm_plan_options *given, const nmm_plan **plan) {
+                            const nmm_plan_options *given, bool runs, const nmm_plan **plan) {
     CHECK_GIVEN(context);
     CHECK_GIVEN(call);
     if (!call->weight) return REFUSE("weight is NULL");
     nmm_plan_options options = given ? *given : default_plan_options;
-    CHECK_RESERVED("options", &options);
+    TRY(check_plan_options(&options));
     TRY(check_m("x", call->x.rows, 1));
     *plan = NULL;
     if (!call->x.rows) return NMM_OK;
     if (is_aligned(&call->x)) options.flags |= NMM_ALIGNED_X;
     int64_t bucket = m_bucket(call->x.rows);
     _Atomic(entry *) *chain = chain_of(context->plans, &call->weight->format, bucket);
-    for (const entry *e = atomic_load_explicit(chain, memory_order_acquire); e; e = e->next) {
-        if (!serves(e, call, &options, bucket)) continue;
-        *plan = e->plan;
-        return NMM_OK;
-    }
-    return add_plan(context, call, &options, chain, plan);
+    entry *e = atomic_load_explicit(chain, memory_order_acquire);
+    while (e && !serves(e, call, &options, bucket)) e = e->next;
+    if (!e || !is_current(context, e, demand_of(context, &options)))
+        TRY(review(context, call, &options, chain, &e));
+    *plan = runs && call->workspace ? fitting_entry(e, call, &options)->plan : e->plan;
+    return NMM_OK;
 }
 
 nmm_status nmm_linear_workspace(nmm_context *context, const nmm_call *call,
                                 const nmm_plan_options *options, size_t *bytes) {
     CHECK_GIVEN(bytes);
     const nmm_plan *plan;
-    TRY(find_plan(context, call, options, &plan));
+    TRY(find_plan(context, call, options, false, &plan));
     *bytes = plan ? context->backend->workspace_bytes(plan->step[0].kernel, call->x.rows) : 0;
     return NMM_OK;
 }
@@ -124,7 +167,7 @@ nmm_status nmm_linear_workspace(nmm_context *context, const nmm_call *call,
 nmm_status nmm_linear(nmm_context *context, const nmm_call *call, const nmm_plan_options *options) {
     const nmm_plan *plan;
     operands o;
-    TRY(find_plan(context, call, options, &plan));
+    TRY(find_plan(context, call, options, true, &plan));
     if (!plan) {
         problem p;
         TRY(problem_of(call, options ? options : &default_plan_options, &p));

@@ -5,19 +5,40 @@
 #include <stdlib.h>
 
 #include "core/check.h"
-#include "core/context.h"
+#include "tune/tune.h"
 
-/* Extends the plan up to `last_m`, by its last step if that has the same config. */
+/* With no compiler, a kernel that the cache holds is better than none. */
+static bool load_another(nmm_context *context, const problem *p, plan_step *step) {
+    config_list *ranked = malloc(sizeof *ranked);
+    if (!ranked) return false;
+    rank_configs(context, p, ranked);
+    int at = 0;
+    while (at < ranked->count &&
+           context->backend->compile(context, p, &ranked->items[at], &step->kernel) != NMM_OK)
+        at++;
+    bool found = at < ranked->count;
+    if (found)
+        step->choice = (choice){ranked->items[at],
+                                "the most promising kernel in the cache, as none can be compiled"};
+    free(ranked);
+    return found;
+}
+
+/* Extends the plan up to `last_m`, by its last step if that has the same choice. */
 static nmm_status extend(nmm_plan *plan, int64_t last_m, const nmm_plan_options *options) {
     const backend *b = plan->context->backend;
     problem p = plan->problem;
     p.m = last_m;
     plan_step *step = &plan->step[plan->steps];
     TRY(choose_config(plan->context, &p, options, &step->choice));
-    if (plan->steps && !strcmp(step[-1].choice.config.name, step->choice.config.name)) {
+    if (plan->steps && !strcmp(step[-1].choice.config.name, step->choice.config.name) &&
+        !strcmp(step[-1].choice.reason, step->choice.reason)) {
         step--;
     } else {
-        TRY(b->compile(plan->context, &p, &step->choice.config, &step->kernel));
+        nmm_status status = b->compile(plan->context, &p, &step->choice.config, &step->kernel);
+        if (status != NMM_OK && (status != NMM_UNAVAILABLE || options->config ||
+                                 !load_another(plan->context, &p, step)))
+            return status;
         plan->steps++;
     }
     step->last_m = last_m;
@@ -50,6 +71,13 @@ nmm_status nmm_plan_create(nmm_context *context, const nmm_problem *problem,
     if (!options) options = &default_plan_options;
     struct problem p;
     TRY(check_problem(problem, options, &p));
+    demand wanted = demand_of(context, options);
+    bool measures = wanted.effort > NMM_ESTIMATE && !is_capturing(context, NULL);
+    for (int64_t m = larger(problem->min_m, 1); measures && m <= p.m; m = m_bucket(m) + 1) {
+        struct problem bucket = p;
+        bucket.m = smaller(m_bucket(m), p.m);
+        TRY(tune_if_able(context, &bucket, wanted, NULL));
+    }
     return plan_create(context, &p, problem->min_m, options, plan);
 }
 

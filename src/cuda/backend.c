@@ -98,10 +98,8 @@ static nmm_status open_gpu(nmm_context *context, int index, const char *arch) {
 static void describe_gpu(nmm_context *context, nmm_device_info *info) {
     const gpu *g = gpu_of(context);
     (void)snprintf(info->device, sizeof info->device, "cuda:%d", g->index);
-    (void)snprintf(info->arch, sizeof info->arch, "sm_%d%s", g->target.arch,
-                   is_hopper(&g->target) ? "a" : "");
+    describe_target(&g->target, info);
     driver.device_name(info->model, sizeof info->model - 1, g->device);
-    info->processors = g->target.sms;
     info->cache_bytes = g->l2_bytes;
 }
 
@@ -116,6 +114,7 @@ static int default_config(nmm_context *context, const problem *p, const config_l
 const backend cuda_backend = {
     .name = "cuda",
     .digest = embedded_digest,
+    .compiles = true,
     .open = open_gpu,
     .close = close_gpu,
     .describe = describe_gpu,

@@ -13,6 +13,8 @@
 
 #define NEWEST_MAJOR 13
 #define OLDEST_MAJOR 12
+#define NEWEST_MINOR 15
+#define KEY_BYTES (RECIPE_BYTES + 256)
 #define NVRTC_OUT_OF_MEMORY 1
 #define NVRTC_INVALID_OPTION 5
 
@@ -148,16 +150,33 @@ nmm_status compile_recipe(const char *recipe, int sm, blob *cubin, char **log) {
     return status;
 }
 
-nmm_status obtain_cubin(const nmm_context *context, const char *recipe, int sm, blob *cubin) {
-    pthread_once(&searched, search);
-    char key[RECIPE_BYTES + 256];
-    (void)snprintf(key, sizeof key, "nibblemm %s, sources %s, NVRTC %d.%d, sm_%d%s\n%s",
-                   nmm_version(), embedded_digest, nvrtc.major, nvrtc.minor, sm,
+static void make_key(const char *recipe, int sm, int major, int minor, char key[KEY_BYTES]) {
+    (void)snprintf(key, KEY_BYTES, "nibblemm %s, sources %s, NVRTC %d.%d, sm_%d%s\n%s",
+                   nmm_version(), embedded_digest, major, minor, sm,
                    wants_line_info() ? ", line info" : "", recipe);
-    if (store_read(context->cache_dir, "kernels", key, cubin)) return NMM_OK;
+}
+
+/* What any release of NVRTC that the driver takes has compiled, such as a bundle's kernel. */
+static bool read_any_release(const nmm_context *context, const char *recipe, int sm, blob *cubin) {
+    char key[KEY_BYTES];
+    for (int major = newest_usable_major(); major >= OLDEST_MAJOR; major--) {
+        for (int minor = NEWEST_MINOR; minor >= 0; minor--) {
+            make_key(recipe, sm, major, minor, key);
+            if (store_read(context->cache_dir, KERNELS_SHELF, key, cubin)) return true;
+        }
+    }
+    return false;
+}
+
+nmm_status obtain_cubin(const nmm_context *context, const char *recipe, int sm, blob *cubin) {
+    bool can_compile = load_nvrtc() == NMM_OK && !context->never_compile;
+    char key[KEY_BYTES];
+    make_key(recipe, sm, nvrtc.major, nvrtc.minor, key);
+    if (store_read(context->cache_dir, KERNELS_SHELF, key, cubin)) return NMM_OK;
+    if (!can_compile && read_any_release(context, recipe, sm, cubin)) return NMM_OK;
     if (context->never_compile)
         return FAIL(NMM_UNAVAILABLE, "a kernel is not in the cache, and never_compile is set");
     TRY(compile_recipe(recipe, sm, cubin, NULL));
-    store_write(context->cache_dir, "kernels", key, *cubin);
+    (void)store_write(context->cache_dir, KERNELS_SHELF, key, *cubin);
     return NMM_OK;
 }

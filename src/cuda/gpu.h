@@ -36,6 +36,7 @@ nmm_status leave_gpu(const visit *v, nmm_status status);
  */
 nmm_status load_function(nmm_context *context, const char *recipe, const char *name,
                          int shared_bytes, void **function);
+nmm_status load_weight_job(nmm_context *context, const weight_job *job, void **function);
 void unload_modules(gpu *g);
 
 typedef struct launch_shape {

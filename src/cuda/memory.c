@@ -75,8 +75,8 @@ static int copy_rows(char *to, size_t to_pitch, const char *from, size_t from_pi
 
 nmm_status gpu_copy(nmm_context *context, void *to, size_t to_pitch, const void *from,
                     size_t from_pitch, size_t bytes, size_t rows, void *stream) {
-    RETURN_FROM_GPU(enter_gpu, copy_rows(to, to_pitch, from, from_pitch, bytes, rows, stream),
-                    "copying");
+    RETURN_FROM_GPU(enter_gpu_for_setup,
+                    copy_rows(to, to_pitch, from, from_pitch, bytes, rows, stream), "copying");
 }
 
 nmm_status gpu_fill(nmm_context *context, void *to, uint8_t byte, size_t bytes, void *stream) {
@@ -84,5 +84,5 @@ nmm_status gpu_fill(nmm_context *context, void *to, uint8_t byte, size_t bytes, 
 }
 
 nmm_status gpu_synchronize(nmm_context *context, void *stream) {
-    RETURN_FROM_GPU(enter_gpu, driver.synchronize(stream), "the GPU's work");
+    RETURN_FROM_GPU(enter_gpu_for_setup, driver.synchronize(stream), "the GPU's work");
 }

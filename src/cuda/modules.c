@@ -40,10 +40,24 @@ static nmm_status load_module(nmm_context *context, const char *recipe, module *
     return status;
 }
 
+/* With no device, the kernel only goes to the cache, and the module stands for its function. */
+static nmm_status compile_only(nmm_context *context, const char *recipe, module *m,
+                               void **function) {
+    blob cubin = {0};
+    pthread_mutex_lock(&m->lock);
+    nmm_status status =
+        m->handle ? NMM_OK : obtain_cubin(context, recipe, gpu_of(context)->target.real_sm, &cubin);
+    if (status == NMM_OK) *function = m->handle = m;
+    pthread_mutex_unlock(&m->lock);
+    free(cubin.data);
+    return status;
+}
+
 nmm_status load_function(nmm_context *context, const char *recipe, const char *name,
                          int shared_bytes, void **function) {
     module *m = find_or_add(gpu_of(context), recipe);
     if (!m) return NO_MEMORY("a kernel");
+    if (!gpu_of(context)->cuda_context) return compile_only(context, recipe, m, function);
     visit v;
     TRY(enter_gpu_for_setup(gpu_of(context), &v));
     pthread_mutex_lock(&m->lock);
@@ -59,11 +73,11 @@ nmm_status load_function(nmm_context *context, const char *recipe, const char *n
 }
 
 void unload_modules(gpu *g) {
-    if (g->modules) driver.synchronize_context(); /* some may still be running */
+    if (g->modules && g->cuda_context) driver.synchronize_context(); /* some may still be running */
     while (g->modules) {
         module *m = g->modules;
         g->modules = m->next;
-        if (m->handle) driver.unload_module(m->handle);
+        if (m->handle && g->cuda_context) driver.unload_module(m->handle);
         pthread_mutex_destroy(&m->lock);
         free(m);
     }

@@ -55,7 +55,7 @@ nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, 
     return launch_function(g, k->function, shape, arguments, stream);
 }
 
-nmm_status gpu_run_rows_job(nmm_context *context, const rows_job *job, void *stream) {
+nmm_status load_rows_job(nmm_context *context, const rows_job *job, rows_kernel *k) {
     rows_kind kind = {.from_dtype = job->from.dtype,
                       .to_dtype = job->to.dtype,
                       .x_codes = job->x_codes,
@@ -63,8 +63,12 @@ nmm_status gpu_run_rows_job(nmm_context *context, const rows_job *job, void *str
                       .gathers = job->gather != NULL,
                       .scatters = job->scatter != NULL,
                       .block_scales = job->scales.cols > 1};
+    return load_rows_kernel(context, &kind, job->from.cols, k);
+}
+
+nmm_status gpu_run_rows_job(nmm_context *context, const rows_job *job, void *stream) {
     rows_kernel k;
-    TRY(load_rows_kernel(context, &kind, job->from.cols, &k));
+    TRY(load_rows_job(context, job, &k));
     void *scratch = NULL;
     size_t bytes = rows_scratch_bytes(&k, job->from.rows);
     if (bytes) TRY(gpu_borrow(context, bytes, stream, &scratch));

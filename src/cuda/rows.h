@@ -15,6 +15,7 @@ typedef struct rows_kernel {
 
 nmm_status load_rows_kernel(nmm_context *context, const rows_kind *kind, int64_t cols,
                             rows_kernel *k);
+nmm_status load_rows_job(nmm_context *context, const rows_job *job, rows_kernel *k);
 size_t rows_scratch_bytes(const rows_kernel *k, int64_t rows);
 /* The GPU's context is current. */
 nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, void *scratch,

@@ -1,5 +1,6 @@
 #include "cuda/target.h"
 
+#include <stdio.h>
 #include <strings.h>
 
 #include "core/error.h"
@@ -21,4 +22,9 @@ nmm_status named_target(const char *name, target *t) {
     return REFUSE("arch: \"%.64s\" is unknown; a GPU takes sm_80, sm_86, sm_89, sm_90a, sm_100 or "
                   "sm_120",
                   name);
+}
+
+void describe_target(const target *t, nmm_device_info *info) {
+    (void)snprintf(info->arch, sizeof info->arch, "sm_%d%s", t->arch, is_hopper(t) ? "a" : "");
+    info->processors = t->sms;
 }

@@ -19,6 +19,9 @@ typedef struct target {
 /* The typical card of an architecture such as "sm_86". */
 nmm_status named_target(const char *name, target *t);
 
+/* Sets `arch` and `processors`. */
+void describe_target(const target *t, nmm_device_info *info);
+
 /* wgmma runs on no other generation. */
 static inline bool is_hopper(const target *t) { return t->arch == 90; }
 static inline bool overlaps_launches(const target *t) { return t->arch >= 90; }

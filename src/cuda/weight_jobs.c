@@ -13,12 +13,16 @@ static int team_for(const weight_job *job) {
     return l->scale_rows > 1 ? l->group / 8 : (int)larger(2, l->group / 32);
 }
 
+nmm_status load_weight_job(nmm_context *context, const weight_job *job, void **function) {
+    char recipe[RECIPE_BYTES];
+    weight_job_recipe(&gpu_of(context)->target, job, recipe);
+    return load_function(context, recipe, "weights", 0, function);
+}
+
 nmm_status gpu_run_weight_job(nmm_context *context, const weight_job *job, void *stream) {
     const gpu *g = gpu_of(context);
-    char recipe[RECIPE_BYTES];
     void *function;
-    weight_job_recipe(&g->target, job, recipe);
-    TRY(load_function(context, recipe, "weights", 0, &function));
+    TRY(load_weight_job(context, job, &function));
     weight_job shared_out = *job;
     shared_out.team = team_for(job);
     int64_t items = weight_job_items(job);

@@ -1,5 +1,6 @@
 #include "tune/files.h"
 
+#include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -37,6 +38,15 @@ nmm_status fault_in_line(const char *source, int line) {
     char fault[256];
     (void)snprintf(fault, sizeof fault, "%s", nmm_last_error());
     return REFUSE("%s, line %d: %s", source, line, fault);
+}
+
+bool parse_number(const char *word, double *number) {
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    if (!plain) return false;
+    char *end;
+    *number = strtod_l(word, &end, plain);
+    freelocale(plain);
+    return *word && !*end;
 }
 
 bool is_plain_name(const char *name) {

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "core/context.h"
+
 /* SplitMix64. */
 uint64_t random_bits(generator *g) {
     uint64_t z = g->state += 0x9E3779B97F4A7C15U;
@@ -67,6 +69,10 @@ static void thread_for_each(void *pool, int32_t count, void (*task)(void *, int3
         else task(argument, i);
     }
     free(tasks);
+}
+
+void run_on_threads(int threads, int64_t items, parallel_item run, void *argument) {
+    parallel_run(&(nmm_context){.parallel_for = thread_for_each}, threads, items, run, argument);
 }
 
 nmm_status create_host_context(nmm_context **host) {

@@ -88,7 +88,7 @@ static nmm_status multiply(probe *made, nmm_context *host, const nmm_format *for
         .x = made->x,
         .x_scales = made->x_scales,
         .y = {.data = made->product, .dtype = NMM_F32, .rows = PROBE_X_ROWS, .cols = PROBE_W_ROWS}};
-    return nmm_linear(host, &call, NULL);
+    return nmm_linear(host, &call, &(nmm_plan_options){.effort = NMM_ESTIMATE});
 }
 
 nmm_status probe_make(probe *made, const problem *p) {

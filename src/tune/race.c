@@ -98,6 +98,9 @@ static nmm_status size_laps(heat *h, race_rules rules, bool *checks_count) {
 }
 
 nmm_status race(track *t, runner *runners, int count, race_rules rules) {
+    /* The checks can rank long runs. Short ones need a round, which costs little. */
+    if (has_passed(rules.deadline) && leading_time(runners, count) >= LONG_RUN_MICROSECONDS)
+        return NMM_OK;
     heat *h = calloc(1, sizeof *h);
     if (!h) return NO_MEMORY("a race");
     h->track = t;
@@ -107,7 +110,8 @@ nmm_status race(track *t, runner *runners, int count, race_rules rules) {
     nmm_status status = size_laps(h, rules, &checks_count);
     int round = checks_count && rules.drop_beyond > 0;
     for (int i = 0; i < count && round; i++) record(h, i, runners[i].microseconds);
-    for (; round < rules.rounds && status == NMM_OK && !has_passed(rules.deadline); round++) {
+    for (; round < rules.rounds && status == NMM_OK && !(round && has_passed(rules.deadline));
+         round++) {
         bool drops = round > 0 && rules.drop_beyond > 0;
         status = run_round(h, round,
                            drops ? rules.drop_beyond * leading_time(runners, count) : INFINITY);
@@ -133,7 +137,7 @@ nmm_status race_finalists(track *t, runner *runners, int count, double deadline)
     while (close < count && close < FINALISTS && runners[close].kernel &&
            runners[close].microseconds <= FINALIST_MARGIN * runners[0].microseconds)
         close++;
-    if (close < 2) return NMM_OK;
+    if (close < 2 || has_passed(deadline)) return NMM_OK;
     bool is_long = runners[0].microseconds >= LONG_RUN_MICROSECONDS;
     TRY(race(
         t, runners, close,

@@ -11,8 +11,7 @@
 #define NOT_A_NUMBER 0xFF /* as bytes of any floating-point type */
 
 void track_open(track *t, nmm_context *device) {
-    *t = (track){.stage.device = device};
-    device->backend->describe(device, &t->stage.info);
+    *t = (track){.stage = {.device = device, .info = device->device}};
 }
 
 problem track_problem(const problem *p) {

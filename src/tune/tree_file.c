@@ -1,7 +1,4 @@
 /* Reading a tree's text. */
-#include <locale.h>
-#include <stdlib.h>
-
 #include "core/error.h"
 #include "core/format.h"
 #include "tune/files.h"
@@ -54,9 +51,7 @@ static nmm_status expect(const parser *p, const char *keyword) {
 
 static nmm_status read_number(parser *p, double least, double most, double *number) {
     const char *word = next_word(p);
-    char *end;
-    *number = strtod(word, &end);
-    if (*word && !*end && *number >= least && *number <= most) return NMM_OK;
+    if (parse_number(word, number) && *number >= least && *number <= most) return NMM_OK;
     return REFUSE("\"%.32s\" must be a number from %g to %g", word, least, most);
 }
 
@@ -202,12 +197,5 @@ nmm_status parse_tree(const char *source, const char *bytes, size_t count, tree 
     memset(t, 0, sizeof *t);
     parser p = {.at = bytes, .end = bytes + count, .tree = t};
     p.rest = p.text;
-    /* The program's own locale may write numbers with a comma. */
-    locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
-    if (!plain) return NO_MEMORY("a locale");
-    locale_t programs = uselocale(plain);
-    nmm_status status = read_tree(&p);
-    uselocale(programs);
-    freelocale(plain);
-    return status == NMM_OK ? NMM_OK : fault_in_line(source, p.line);
+    return read_tree(&p) == NMM_OK ? NMM_OK : fault_in_line(source, p.line);
 }

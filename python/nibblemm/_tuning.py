@@ -1,0 +1,101 @@
+"""Choosing configs by measurement."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from nibblemm import _native
+from nibblemm._dtypes import F32, FLOATS, dtype_id
+from nibblemm._linear import activation_dtype, product_flags, row_count
+from nibblemm._places import NUMPY, place_of
+from nibblemm._weight import Weight, check_weight
+
+_demands: list[tuple[int, float]] = []
+"""Of the `tuning` blocks that are open, on any thread."""
+_demands_lock = threading.Lock()
+
+
+def _demand(exhaustive: bool, seconds: float | None) -> tuple[int, float]:
+    if seconds is not None and not seconds > 0:
+        raise ValueError(f"seconds is {seconds}; it must be above 0, or None for the default")
+    return _native.EXHAUSTIVE if exhaustive else _native.MEASURE, float(seconds or 0)
+
+
+def tune(
+    w: Weight,
+    m: int,
+    x_dtype: Any = None,
+    out_dtype: Any = None,
+    *,
+    exhaustive: bool = False,
+    seconds: float | None = None,
+    fast_accumulation: bool = False,
+    overlap: bool = False,
+) -> str:
+    """Measures configs for `m` rows on the weight's device, and returns the winner's name.
+
+    `linear` then uses it, in this process and in later ones, for each weight of the same scheme and
+    shape, with these dtypes and options. A problem that has a winner is not measured again.
+
+    x_dtype: by default bfloat16 on a GPU, and float32 on the CPU.
+    exhaustive: time every config that suits `m`, and not only the most promising.
+    seconds: the time limit; by default 2.5, or none with `exhaustive`.
+    """
+    check_weight("w", w)
+    place = place_of("w", w._packed)
+    if x_dtype is None:
+        x_dtype = "float32" if place.name == NUMPY.name else "bfloat16"
+    x_id = activation_dtype(w, x_dtype)
+    default = x_id if x_id in FLOATS else F32
+    y_id = default if out_dtype is None else dtype_id("out_dtype", out_dtype)
+    return _native.tune(
+        place.context,
+        place.stream(),
+        w._format.raw,
+        x_id,
+        y_id,
+        row_count(m),
+        product_flags(fast_accumulation, overlap),
+        *_demand(exhaustive, seconds),
+    )
+
+
+def _has_recorded_graphs() -> bool:
+    """Whether torch.compile holds CUDA graphs, which replay kernels and never call the library."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    containers = getattr(getattr(trees, "local", None), "tree_manager_containers", {})
+    return any(container.tree_manager is not None for container in containers.values())
+
+
+@contextlib.contextmanager
+def _bypass_recorded_graphs() -> Iterator[None]:
+    import torch
+
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch.compiler.reset()
+
+
+@contextlib.contextmanager
+def tuning(*, exhaustive: bool = False, seconds: float | None = None) -> Iterator[None]:
+    """Within the block, each product on any thread is measured first, unless it has a winner.
+
+    The arguments are those of `tune`, and `seconds` counts for each shape. Compiled models need no
+    change. If some have already recorded CUDA graphs (mode="reduce-overhead"), the block runs them
+    eagerly and then resets torch.compile, so that their next calls record the winners.
+    """
+    demand = _demand(exhaustive, seconds)
+    with _bypass_recorded_graphs() if _has_recorded_graphs() else contextlib.nullcontext():
+        with _demands_lock:
+            _demands.append(demand)
+            _native.set_demand(*demand)
+        try:
+            yield
+        finally:
+            with _demands_lock:
+                _demands.remove(demand)
+                _native.set_demand(*(_demands[-1] if _demands else (0, 0.0)))
