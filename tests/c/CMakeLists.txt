@@ -11,7 +11,7 @@ target_compile_definitions(test_harness PUBLIC
 
 # These run once on each back end.
 set(device_tests test_allocations test_configs test_hard_inputs test_large test_plans test_processes
-                 test_properties test_refused_products test_refused_weights test_threads)
+                 test_properties test_refused_products test_refused_weights test_threads test_tuning)
 
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
 foreach(source ${test_sources})
@@ -25,9 +25,11 @@ foreach(source ${test_sources})
 endforeach()
 set_tests_properties(test_large test_large_gpu PROPERTIES LABELS large RUN_SERIAL ON)
 add_dependencies(test_command nibblemm_command)
+add_dependencies(test_tuner_commands nibblemm_command)
+target_compile_definitions(test_tuner_commands PRIVATE C_COMPILER="${CMAKE_C_COMPILER}")
 
 add_subdirectory(stand_in)
-foreach(name test_allocations test_cuda_driver test_cuda_setups)
+foreach(name test_allocations test_bundle test_cuda_driver test_cuda_setups)
   target_link_libraries(${name} PRIVATE stand_in)
 endforeach()
 
