@@ -15,7 +15,7 @@ static const float m_edges[] = {-1, 4.3F, 7.3F, 10, 13.3F};
 static int64_t random_size(generator *g, float low, float high) {
     float exponent = random_between(g, low, high);
     int64_t step = random_below(g, 2) ? 64 : larger((int64_t)1 << ((int)exponent - 2), 64);
-    return exponent < 6 ? 32 : llround(exp2(exponent) / (double)step) * step;
+    return exponent < 6 ? 32 : llround(exp2((double)exponent) / (double)step) * step;
 }
 
 void add_sample(shape_list *list, int count, int seed, bool for_gpu) {

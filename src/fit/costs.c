@@ -45,7 +45,7 @@ static void solve_for(const evidence *e, const int *used, int count, double *x) 
 
 /* Drops the term that pulls most below zero, until none does. */
 double solve_cost(const evidence *e, cost *c) {
-    int used[TERMS], count = 0;
+    int used[TERMS] = {0}, count = 0;
     double x[TERMS];
     for (int i = 0; i < TERMS; i++)
         if (e->products[i][i] > 0) used[count++] = i;

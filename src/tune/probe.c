@@ -111,7 +111,7 @@ nmm_status probe_make(probe *made, const problem *p) {
     for (int i = 0; i < PROBE_X_ROWS; i++)
         for (int j = 0; j < PROBE_W_ROWS; j++) squares += made->product[i][j] * made->product[i][j];
     made->typical = sqrtf(squares / (PROBE_X_ROWS * PROBE_W_ROWS));
-    made->tolerance = TOLERANCE * (p->flags & NMM_FAST_ACCUMULATION ? 2 : 1);
+    made->tolerance = TOLERANCE * (p->flags & NMM_FAST_ACCUMULATION ? 2.0F : 1.0F);
     return status;
 }
 

@@ -99,9 +99,9 @@ nmm_status track_check(track *t, runner *r) {
     int64_t gap = count > 1 ? (y->rows - 1) / (count - 1) : 1;
     int64_t first = y->rows - 1 - (count - 1) * gap;
     view rows = {view_address(y, first, 0), count, y->cols, gap * y->row_stride, 1, y->dtype};
-    view host =
-        dense_view(malloc((size_t)(count * y->cols) * sizeof(float)), y->dtype, count, y->cols);
-    if (!host.data) return NO_MEMORY("a check");
+    void *fetched = malloc((size_t)(count * y->cols) * sizeof(float));
+    if (!fetched) return NO_MEMORY("a check");
+    view host = dense_view(fetched, y->dtype, count, y->cols);
     if (t->watch) t->watch(r->config.name);
     nmm_status status = run_and_fetch(t, r, &rows, &host);
     if (t->watch) t->watch(NULL);
@@ -109,7 +109,7 @@ nmm_status track_check(track *t, runner *r) {
         view row = dense_view(view_address(&host, i, 0), y->dtype, 1, y->cols);
         if (!probe_agrees(&t->probe, first + i * gap, &row)) disqualify(r);
     }
-    free(host.data);
+    free(fetched);
     if (status != NMM_DEVICE_FAILED) return status;
     /* A launch that the device refuses leaves it usable, unlike a fault inside a kernel. */
     disqualify(r);
