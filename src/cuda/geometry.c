@@ -95,8 +95,6 @@ bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, 
     g->writer = writer_for(p, g);
     g->scales_sums = scales_sums(p, g);
     g->reads_codes = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT && p->layout.bits == 8;
-    /* Awaiting a wgmma proves that its operands were read. Nothing does so for other reads. */
-    g->trails_reads = shape.path == PATH_MMA || (g->scales_sums && p->layout.group);
     g->run = g->mma_dtype == DTYPE_I4 ? 2 : 1; /* a group takes whole sheets */
     g->tile_blocks = shape.groups_n * shape.strips;
     g->stage_blocks = shape.groups_k * g->run;

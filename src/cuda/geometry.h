@@ -42,7 +42,7 @@ typedef struct geometry {
     int mma_dtype;
     decoder_part decoder;
     writer_part writer;
-    bool scales_sums, reads_codes, trails_reads, lags, lends_registers;
+    bool scales_sums, reads_codes, lags, lends_registers;
     int run, threads;
     int tile_blocks, stage_blocks, stage_sheets, owned_quads;
     int join_at, ring_at, stage_bytes, inbox_bytes, stages; /* of shared memory */

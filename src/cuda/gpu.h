@@ -42,8 +42,8 @@ void unload_modules(gpu *g);
 typedef struct launch_shape {
     int64_t grid_x, grid_y;
     int threads, thread_rows, shared_bytes;
-    int cluster_x, cluster_y; /* 0 or 1 for none */
-    bool overlaps;            /* it may start before the stream's previous kernel ends */
+    bool clustered; /* grid_y is a cluster */
+    bool overlaps;  /* it may start before the stream's previous kernel ends */
 } launch_shape;
 
 /* The GPU's context is current. */

@@ -10,7 +10,7 @@
 
 /* Runs the activation pass, and puts its results in place of X and its scales. */
 static nmm_status run_pass(const gpu *g, const kernel *k, const workspace_map *map,
-                           weight_heads heads, operands *o) {
+                           rows_timing timing, operands *o) {
     const problem *p = &k->problem;
     rows_job job = activation_steps(&p->format, &p->layout, o->weight);
     job.from = o->x;
@@ -19,8 +19,7 @@ static nmm_status run_pass(const gpu *g, const kernel *k, const workspace_map *m
     if (job.x_codes && dtype_is_float(job.from.dtype))
         job.scales = o->x_scales =
             dense_view(o->workspace + map->x_scales, NMM_F32, o->x.rows, x_scale_cols(&p->layout));
-    return launch_rows(g, &k->pass, &job, o->workspace + map->rotated, heads,
-                       p->flags & NMM_OVERLAP, o->stream);
+    return launch_rows(g, &k->pass, &job, o->workspace + map->rotated, timing, o->stream);
 }
 
 static view as_bytes(view v) {
@@ -75,10 +74,11 @@ static product_arguments arguments_for(const kernel *k, const schedule *s, const
         .n = (int)l->n,
         .m_tiles = s->m_tiles,
         .n_tiles = s->n_tiles,
+        .band_tiles = s->band_tiles,
         .row_blocks = (int)l->row_blocks,
         .col_blocks = (int)l->col_blocks,
         .parts = g->parts,
-        .part_blocks = s->part_blocks,
+        .part_blocks = (int)round_up(ceil_div(l->col_blocks, g->parts), g->run),
         .owned_quads = g->owned_quads,
         .stages = s->stages,
         .prefetch_blocks = s->prefetch_blocks,
@@ -99,8 +99,7 @@ static nmm_status run_product(const gpu *device, const kernel *k, const schedule
                           .grid_y = g->parts,
                           .threads = g->threads,
                           .shared_bytes = g->ring_at + g->stages * g->stage_bytes + g->inbox_bytes,
-                          .cluster_x = s->in_pairs ? 2 : 1,
-                          .cluster_y = g->writer == WRITE_CLUSTER ? g->parts : 1,
+                          .clustered = g->writer == WRITE_CLUSTER,
                           .overlaps = s->overlaps};
     void *arguments[] = {p, &x_map, &y_map};
     TRY(launch_function(device, k->product, shape, arguments, stream));
@@ -116,8 +115,8 @@ static nmm_status run_kernels(const gpu *g, const kernel *k, operands o) {
     workspace_map map = map_workspace(k, o.x.rows);
     if (map.bytes) o.workspace += -(uintptr_t)o.workspace % SECTION_ALIGNMENT;
     bool passes = k->always_passes || !view_is_aligned(&o.x);
-    schedule s = make_schedule(&g->target, k, &o, passes);
-    if (passes) TRY(run_pass(g, k, &map, s.heads, &o));
+    schedule s = make_schedule(&g->target, k, o.x.rows, passes);
+    if (passes) TRY(run_pass(g, k, &map, s.pass, &o));
     product_arguments arguments = arguments_for(k, &s, &o);
     if (k->add_parts) arguments.partial_sums = (uint32_t *)(o.workspace + map.partial_sums);
     return run_product(g, k, &s, &arguments, o.stream);

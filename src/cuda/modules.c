@@ -92,9 +92,9 @@ nmm_status launch_function(const gpu *g, void *function, launch_shape shape, voi
         .shared_bytes = (unsigned)shape.shared_bytes,
         .stream = stream,
         .attributes = attributes};
-    if (shape.cluster_x * shape.cluster_y > 1)
-        attributes[config.attribute_count++] = (launch_attribute){
-            LAUNCH_CLUSTER, {(unsigned)shape.cluster_x, (unsigned)shape.cluster_y, 1}};
+    if (shape.clustered)
+        attributes[config.attribute_count++] =
+            (launch_attribute){LAUNCH_CLUSTER, {1, config.grid[1], 1}};
     if (shape.overlaps && overlaps_launches(&g->target))
         attributes[config.attribute_count++] = (launch_attribute){LAUNCH_OVERLAP, {1}};
     return driver_status(driver.launch(&config, function, arguments, NULL), "launching a kernel");

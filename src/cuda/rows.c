@@ -34,7 +34,7 @@ static int threads_for(const gpu *g, int64_t rows, int64_t cols) {
 }
 
 nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, void *scratch,
-                       weight_heads heads, bool overlaps, void *stream) {
+                       rows_timing timing, void *stream) {
     int64_t rows = job->from.rows;
     int threads = threads_for(g, rows, k->cols);
     int64_t together = job->hadamard > WARP_COLS
@@ -42,15 +42,14 @@ nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, 
                            : larger(1, smaller(CTA_THREADS / threads, rows / g->target.sms));
     bool holds_rows =
         view_is_aligned(&job->from) && k->cols % 8 == 0 && k->cols <= 8L * HELD_OCTETS * threads;
-    int64_t row_ctas = k->spilled_rows ? smaller(rows, k->spilled_rows) : ceil_div(rows, together);
-    int64_t prefetchers = smaller(g->target.sms, (int64_t)heads.rows * heads.parts);
-    rows_arguments given = {*job, k->spilled_rows ? scratch : NULL, holds_rows, (int)row_ctas,
-                            heads};
-    launch_shape shape = {.grid_x = larger(row_ctas, prefetchers),
+    int64_t ctas = k->spilled_rows ? smaller(rows, k->spilled_rows) : ceil_div(rows, together);
+    rows_arguments given = {*job, k->spilled_rows ? scratch : NULL, holds_rows,
+                            timing.starts_product};
+    launch_shape shape = {.grid_x = ctas,
                           .threads = threads,
                           .thread_rows = (int)together,
                           .shared_bytes = k->shared_bytes,
-                          .overlaps = overlaps};
+                          .overlaps = timing.overlaps};
     void *arguments[] = {&given};
     return launch_function(g, k->function, shape, arguments, stream);
 }
@@ -75,8 +74,8 @@ nmm_status gpu_run_rows_job(nmm_context *context, const rows_job *job, void *str
     visit v;
     nmm_status status = enter_gpu(gpu_of(context), &v);
     if (status == NMM_OK)
-        status = leave_gpu(
-            &v, launch_rows(gpu_of(context), &k, job, scratch, (weight_heads){0}, false, stream));
+        status =
+            leave_gpu(&v, launch_rows(gpu_of(context), &k, job, scratch, (rows_timing){0}, stream));
     if (scratch) gpu_give_back(context, scratch, stream);
     return status;
 }

@@ -17,8 +17,14 @@ nmm_status load_rows_kernel(nmm_context *context, const rows_kind *kind, int64_t
                             rows_kernel *k);
 nmm_status load_rows_job(nmm_context *context, const rows_job *job, rows_kernel *k);
 size_t rows_scratch_bytes(const rows_kernel *k, int64_t rows);
+
+typedef struct rows_timing {
+    bool overlaps;       /* it may start before the stream's previous kernel ends */
+    bool starts_product; /* the next kernel may start at once */
+} rows_timing;
+
 /* The GPU's context is current. */
 nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, void *scratch,
-                       weight_heads heads, bool overlaps, void *stream);
+                       rows_timing timing, void *stream);
 
 #endif

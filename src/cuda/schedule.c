@@ -4,11 +4,10 @@
  */
 #define PREFETCH_KIB 2048            /* while a kernel sets itself up */
 #define OVERLAPPED_PREFETCH_KIB 4096 /* while the product before it ends */
-#define PASS_PREFETCH_KIB 4096       /* while the activation pass runs */
-#define LARGEST_IDLE_PASS (4 << 20)  /* elements; a larger one keeps memory busy by itself */
 /* Loads beyond what keeps memory busy only let some CTAs starve the others. */
 #define IN_FLIGHT_KIB 4096
 #define FEWEST_IN_FLIGHT 3 /* stages */
+#define BAND_TILES 8
 
 /* The fewest CTAs that finish the tiles in as few rounds as all that fit would. */
 static int64_t walkers_for(const target *t, const geometry *g, int64_t tiles) {
@@ -17,18 +16,12 @@ static int64_t walkers_for(const target *t, const geometry *g, int64_t tiles) {
     return ceil_div(tiles, ceil_div(tiles, resident));
 }
 
-static weight_heads heads_of(const kernel *k, const operands *o, const schedule *s) {
-    const layout *l = &k->problem.layout;
-    const geometry *g = &k->geometry;
-    int64_t across = ceil_div(s->walkers, smaller(s->m_tiles, BAND_TILES));
-    int64_t rows = smaller(across * g->tile_blocks, l->row_blocks);
-    int64_t blocks = PASS_PREFETCH_KIB * 1024L / (rows * g->parts * l->block_bytes);
-    return (weight_heads){.data = o->weight,
-                          .row_pitch = l->col_blocks * l->block_bytes,
-                          .part_pitch = (int64_t)s->part_blocks * l->block_bytes,
-                          .rows = (int)rows,
-                          .parts = g->parts,
-                          .bytes = (int)smaller(blocks, s->part_blocks) * l->block_bytes};
+/* CTAs that start early land wherever there is room, away from those that read the same operands.
+ * That costs a product that is bound by L2 up to a quarter of its time, and saves it a microsecond.
+ */
+static bool gains_by_starting_early(const layout *l, const schedule *s, int64_t m) {
+    double products = (double)m * (double)l->n * (double)l->k;
+    return s->m_tiles == 1 || products < (l->bits == 8 ? 4e9 : 3e10);
 }
 
 static void pace_weights(const kernel *k, int64_t prefetch_kib, schedule *s) {
@@ -41,18 +34,17 @@ static void pace_weights(const kernel *k, int64_t prefetch_kib, schedule *s) {
     else s->stages = (int)smaller(g->stages, larger(enough, FEWEST_IN_FLIGHT + g->lags));
 }
 
-schedule make_schedule(const target *t, const kernel *k, const operands *o, bool passes) {
+schedule make_schedule(const target *t, const kernel *k, int64_t m, bool passes) {
     const layout *l = &k->problem.layout;
     const geometry *g = &k->geometry;
-    schedule s = {.m_tiles = (int)ceil_div(o->x.rows, g->tiling.m),
+    schedule s = {.m_tiles = (int)ceil_div(m, g->tiling.m),
                   .n_tiles = (int)ceil_div(l->row_blocks, g->tile_blocks),
-                  .part_blocks = (int)round_up(ceil_div(l->col_blocks, g->parts), g->run),
-                  .overlaps = overlaps_launches(t) && (passes || k->problem.flags & NMM_OVERLAP),
+                  .band_tiles = BAND_TILES,
                   .stages = g->stages};
     s.walkers = walkers_for(t, g, (int64_t)s.m_tiles * s.n_tiles);
-    /* CTAs that start early land wherever there is room, which can cost a quarter of the time. */
-    s.in_pairs = s.overlaps && is_hopper(t) && s.m_tiles > 1 && g->parts == 1 && s.walkers % 2 == 0;
-    if (s.overlaps && passes && o->x.rows * l->k <= LARGEST_IDLE_PASS) s.heads = heads_of(k, o, &s);
-    pace_weights(k, s.heads.bytes ? 0 : s.overlaps ? OVERLAPPED_PREFETCH_KIB : PREFETCH_KIB, &s);
+    bool asked = k->problem.flags & NMM_OVERLAP, early = gains_by_starting_early(l, &s, m);
+    s.overlaps = passes || (asked && early);
+    s.pass = (rows_timing){.overlaps = asked, .starts_product = early};
+    pace_weights(k, s.overlaps && !passes ? OVERLAPPED_PREFETCH_KIB : PREFETCH_KIB, &s);
     return s;
 }

@@ -5,14 +5,13 @@
 #include "cuda/product.h"
 
 typedef struct schedule {
-    int m_tiles, n_tiles, part_blocks;
+    int m_tiles, n_tiles, band_tiles;
     int64_t walkers; /* CTAs along the grid's x */
     bool overlaps;   /* the product may start while the kernel before it runs */
-    bool in_pairs;   /* two CTAs that read the same weights stay on adjacent SMs */
     int stages, prefetch_blocks;
-    weight_heads heads; /* for the activation pass to prefetch */
+    rows_timing pass;
 } schedule;
 
-schedule make_schedule(const target *t, const kernel *k, const operands *o, bool passes);
+schedule make_schedule(const target *t, const kernel *k, int64_t m, bool passes);
 
 #endif

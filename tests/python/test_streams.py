@@ -80,3 +80,17 @@ def test_two_streams_share_a_weight(gpu):
                 ever_wrong |= nm.linear(x, w) != wanted
     torch.cuda.synchronize()
     assert not any(side[-1].any() for side in sides)
+
+
+def test_a_stage_is_not_refilled_while_it_is_read(gpu):
+    """This config's ring has two stages. Without a fence, one run in 60 was wrong."""
+    w = nm.quantize(randn(8192, 8192, device=gpu), "w8a8")
+    config = "mma-m16-n128-g1x4-c1-k1"
+    if config not in nm.configs(w, 16):
+        pytest.skip("only Hopper loads by TMA")
+    x = randn(64, 8192, device=gpu)
+    wanted = nm.linear(x, w)
+    ever_wrong = torch.zeros_like(wanted, dtype=torch.bool)
+    for _ in range(2000):
+        ever_wrong |= nm.linear(x, w, config=config) != wanted
+    assert not ever_wrong.any()

@@ -8,7 +8,6 @@
  * of row r permuted by XOR with r % 8, so that a column of pieces meets every bank. */
 #define SHEET_ROW_BYTES 128
 #define MAX_STAGES 16
-#define BAND_TILES 8       /* rows of tiles that are walked together */
 #define MAX_PARTS 8        /* of K; the largest cluster that every Hopper takes */
 #define BARRIER_BYTES 1024 /* at the start of shared memory; it keeps the sheets aligned */
 #define QUAD_BYTES 16      /* four sums: a thread's share of 16 columns by 8 rows of Y */
@@ -35,6 +34,7 @@ typedef struct product_arguments {
     uint32_t *partial_sums; /* [parts of K, M, N], where they meet in global memory */
     int m, n;
     int m_tiles, n_tiles, row_blocks, col_blocks;
+    int band_tiles;         /* rows of tiles that are walked together */
     int parts, part_blocks; /* K is cut into `parts` of this many blocks, one to a CTA */
     int owned_quads;        /* how many of a thread's quads each CTA of a cluster adds up */
     int stages;
@@ -55,19 +55,11 @@ PORTABLE bool in_whole_sheets(const view *x) { return (int)x->cols % SHEET_ROW_B
 #define WARP_COLS 256 /* an octet for each lane */
 #define HELD_OCTETS 4 /* that a thread keeps in registers */
 
-/* The first bytes that each CTA of a product will read: `parts` runs in each row of blocks. */
-typedef struct weight_heads {
-    const uint8_t *data;
-    int64_t row_pitch, part_pitch;
-    int rows, parts, bytes;
-} weight_heads;
-
 typedef struct rows_arguments {
     rows_job job;   /* `from` may be codes too; `to` may be wider, and is then padded with zeros */
     float *rotated; /* a row for each CTA, where a rotation does not fit in shared memory */
     int holds_rows; /* they are aligned, whole octets, and at most HELD_OCTETS for each thread */
-    int row_ctas;   /* the others only prefetch `heads` into L2 */
-    weight_heads heads;
+    int starts_product; /* at once, and not only as it ends */
 } rows_arguments;
 
 #endif

@@ -8,9 +8,9 @@
 INLINE bool is_loader(int warp) { return warp == CONSUMER_WARPS && elected(); }
 
 /* An arrival can overtake the warp's own reads of the stage, and TMA would then overwrite it under
- * them. */
+ * them. Awaiting a wgmma proves that its operands were read; nothing does so for mma.sync. */
 INLINE void release_stage(int stage) {
-    if (TRAILS_READS) fence_for_tma();
+    if (!USES_WGMMA) fence_for_tma();
     arrive_as_warp(empty_barrier(stage));
 }
 

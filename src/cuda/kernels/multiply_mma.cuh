@@ -41,6 +41,8 @@ INLINE void multiply(mma_sum (*sums)[STRIP_SUMS], half_fragments *a, int strips,
         }
 }
 
+INLINE void settle_reads() {} /* release_stage does */
+
 /* mma.sync has finished when it returns. */
 INLINE void await_all_but_last_multiply() {}
 INLINE void await_multiplies(mma_sum (*)[STRIP_SUMS], int) {}

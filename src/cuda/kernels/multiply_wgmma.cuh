@@ -4,6 +4,7 @@
  * order. */
 #pragma once
 #include "cuda/kernels/fragments.cuh"
+#include "cuda/kernels/ptx_hopper.cuh"
 
 /* WGMMA_SHAPE, WGMMA_PLACES and WGMMA_SUMS depend on TILE_M, so the host writes them. */
 #if MMA_DTYPE == DTYPE_F16
@@ -61,6 +62,9 @@ INLINE void multiply(mma_sum (*sums)[STRIP_SUMS], half_fragments *a, int strips,
         }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
+
+/* For reads of a stage that feed no wgmma, before it is released. */
+INLINE void settle_reads() { fence_for_tma(); }
 
 INLINE void await_all_but_last_multiply() {
     asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");

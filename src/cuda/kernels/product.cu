@@ -111,6 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS)
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
 #endif
         await_previous_kernel();
+        start_next_kernel();
         if (is_loader(warp)) fill_ring(p, &x_map, false);
         if (is_feeder(warp)) fill_ring(p, &x_map, true);
         if (warp == CONSUMER_WARPS + 1 && elected()) serve_writer(p, &y_map);
@@ -121,6 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS)
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
 #endif
         await_previous_kernel();
+        start_next_kernel();
         seat s = seat_of(warp);
         run_consumer(p, s);
         stop_writer(s.group_k == 0);

@@ -128,10 +128,16 @@ INLINE void barrier_wait(uint32_t barrier, uint32_t parity) {
                  : "memory");
 }
 
-/* A kernel that is launched to overlap its predecessor touches no global memory before this. It
- * lets its own successor start only now, so that no kernel overlaps the one two places back. */
+/* A kernel that is launched to overlap its predecessor touches no global memory before this. */
 INLINE void await_previous_kernel() {
 #if ARCH >= 90
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/* Only after that wait, so that no kernel overlaps the one two places back. */
+INLINE void start_next_kernel() {
+#if ARCH >= 90
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }

@@ -4,7 +4,7 @@
  * BLOCK_SCALES. Loops run over whole warps, so that lanes past the row's end join the shuffles.
  */
 #include "cuda/kernels/arguments.h"
-#include "cuda/kernels/ptx_hopper.cuh"
+#include "cuda/kernels/ptx.cuh"
 #include "cuda/kernels/rows_codes.cuh"
 #include "portable/team.h"
 
@@ -147,6 +147,7 @@ INLINE void quantize_held_row(const rows_job &job, int64_t row) {
         largest = max(largest, largest_of(values[i]));
     }
     float scale = BLOCK_SCALES ? 0 : row_scale(job, row, largest);
+    start_next_kernel();
     EACH(i, HELD_OCTETS) {
         if (first + i * step >= warps_end) break;
         quantize_octet(job, row, first + i * step, scale, values[i]);
@@ -166,17 +167,6 @@ INLINE void convert_row(const rows_job &job, int64_t row, const float *rotated) 
     }
 }
 
-/* The product can start only a microsecond after this kernel, and memory would stand idle. */
-INLINE void prefetch_heads(const weight_heads &h) {
-#if ARCH >= 90
-    if (threadIdx.x + threadIdx.y > 0) return;
-    for (uint32_t run = gridDim.x - 1 - blockIdx.x; run < h.rows * h.parts; run += gridDim.x) {
-        int64_t start = run % h.parts * h.part_pitch, bytes = smaller(h.bytes, h.row_pitch - start);
-        if (bytes > 0) prefetch_bytes(h.data + run / h.parts * h.row_pitch + start, bytes);
-    }
-#endif
-}
-
 extern "C" __global__ void __launch_bounds__(1024) rows(rows_arguments arguments) {
     rows_job &job = arguments.job;
     job.from.dtype = FROM_DTYPE;
@@ -186,14 +176,13 @@ extern "C" __global__ void __launch_bounds__(1024) rows(rows_arguments arguments
     float *rotated =
         arguments.rotated ? arguments.rotated + blockIdx.x * job.from.cols : (float *)shared;
     await_previous_kernel();
-    prefetch_heads(arguments.heads);
-    if (blockIdx.x >= arguments.row_ctas) return;
+    if (arguments.starts_product) start_next_kernel();
     /* Spare rows of the last CTA repeat the last row, so that they meet the barriers. */
     int64_t row = smaller((int64_t)blockIdx.x * blockDim.y + threadIdx.y, job.from.rows - 1);
     if (!dtype_is_float(FROM_DTYPE)) {
         EACH_COLUMN(col, job) store_codes(job.to, row, col, load_codes(job.from, row, col));
     } else if (HADAMARD > WARP_COLS) {
-        for (; row < job.from.rows; row += arguments.row_ctas) {
+        for (; row < job.from.rows; row += gridDim.x) {
             rotate_row(job, row, rotated);
             if (X_CODES) quantize_row(job, row, rotated);
             else convert_row(job, row, rotated);

@@ -12,18 +12,28 @@ typedef float total;
 /* Large tiles have registers for the parts of one strip only. */
 #define STRIPS_AT_ONCE (STRIPS * TILE_M > 64 ? 1 : STRIPS)
 
-INLINE void add_part(const block_operands &b, int strip, int chunk, const mma_sum part[STRIP_SUMS],
+/* They are read while the MMA runs, since the tensor cores stand idle from its end to the next. */
+typedef struct part_scales {
+    float of_weights[2];
+    float2 of_quads[STRIP_QUADS]; /* in their place, where X has scales too */
+} part_scales;
+
+INLINE part_scales read_scales(const block_operands &b, int strip, int chunk) {
+    part_scales s = {};
+    EACH(row, 2) s.of_weights[row] = BLOCK_GROUPS ? block_scale(b, strip, chunk, row) : 1.0F;
+    EACH(j, ROWS_SHARE_SCALES ? STRIP_QUADS : 0) {
+        float2 of_x = ((const float2 *)(shared + b.x_scales))[4 * j + lane_id() % 4];
+        s.of_quads[j] = {of_x.x * s.of_weights[0], of_x.y * s.of_weights[0]};
+    }
+    return s;
+}
+
+INLINE void add_part(const part_scales &s, const mma_sum part[STRIP_SUMS],
                      total totals[STRIP_SUMS]) {
-    float scales[2];
-    EACH(row, 2) scales[row] = BLOCK_GROUPS ? block_scale(b, strip, chunk, row) : 1.0F;
-    EACH(j, STRIP_QUADS) {
-        float2 of_x = {};
-        if (ROWS_SHARE_SCALES)
-            of_x = ((const float2 *)(shared + b.x_scales))[4 * j + lane_id() % 4];
-        EACH(i, 4) {
-            float scale = ROWS_SHARE_SCALES ? (i % 2 ? of_x.y : of_x.x) * scales[0] : scales[i / 2];
-            totals[4 * j + i] = fmaf((float)part[4 * j + i], scale, totals[4 * j + i]);
-        }
+    EACH(i, STRIP_SUMS) {
+        float2 of_quad = s.of_quads[i / 4];
+        float scale = ROWS_SHARE_SCALES ? (i % 2 ? of_quad.y : of_quad.x) : s.of_weights[i / 2 % 2];
+        totals[i] = fmaf((float)part[i], scale, totals[i]);
     }
 }
 
@@ -40,12 +50,14 @@ INLINE void add_span(const decoder &d, const block_operands &b, int,
                 bool restart = step % GROUP_STEPS == 0;
                 multiply(parts, a, STRIPS_AT_ONCE, b, half, first, STEPS_AT_ONCE, restart);
                 if ((step + STEPS_AT_ONCE) % GROUP_STEPS != 0) continue;
-                await_multiplies(parts, STRIPS_AT_ONCE);
+                part_scales scales[STRIPS_AT_ONCE];
                 int chunk = step * BLOCK_CHUNKS / BLOCK_STEPS;
-                EACH(i, STRIPS_AT_ONCE) {
-                    int strip = first_strip + i;
-                    add_part(b, strip, chunk, parts[i], totals[strip]);
-                }
+                EACH(i, STRIPS_AT_ONCE) scales[i] = read_scales(b, first_strip + i, chunk);
+                bool last =
+                    round == STRIPS / STRIPS_AT_ONCE - 1 && step + STEPS_AT_ONCE == BLOCK_STEPS;
+                if (BLOCK_GROUPS && last) settle_reads();
+                await_multiplies(parts, STRIPS_AT_ONCE);
+                EACH(i, STRIPS_AT_ONCE) add_part(scales[i], parts[i], totals[first_strip + i]);
             }
         }
     }

@@ -48,9 +48,11 @@ typedef struct tile {
 /* Tiles are walked in bands of rows, so that those that run together share operands in L2. */
 INLINE tile locate_tile(const product_arguments &p, uint32_t index) {
     if (p.m_tiles == 1) return {0, (int)index * TILE_BLOCKS};
-    uint32_t band = index / (BAND_TILES * p.n_tiles), rest = index - band * BAND_TILES * p.n_tiles;
-    uint32_t height = min(BAND_TILES, p.m_tiles - band * BAND_TILES), across = rest / height;
-    return {(int)(band * BAND_TILES + rest - across * height) * TILE_M, (int)across * TILE_BLOCKS};
+    uint32_t band = index / (p.band_tiles * p.n_tiles),
+             rest = index - band * p.band_tiles * p.n_tiles;
+    uint32_t height = min(p.band_tiles, p.m_tiles - band * p.band_tiles), across = rest / height;
+    return {(int)(band * p.band_tiles + rest - across * height) * TILE_M,
+            (int)across * TILE_BLOCKS};
 }
 
 /* The grid is [CTAs that walk the tiles, parts of K]. */

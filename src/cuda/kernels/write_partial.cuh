@@ -17,6 +17,7 @@ INLINE void write_tile(const product_arguments &p, const epilogue &e, cursor &,
 /* The grid is [blocks of columns, CTAs that walk the rows]. */
 extern "C" __global__ void add_parts(const __grid_constant__ product_arguments p) {
     await_previous_kernel();
+    start_next_kernel();
     int n = blockIdx.x * blockDim.x + threadIdx.x;
     if (n >= p.n) return;
     column_terms column = receive_column(p, request_column(p, n));
