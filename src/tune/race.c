@@ -67,7 +67,9 @@ static nmm_status run_round(heat *h, int round, double slowest) {
     int laps = 0, timed[MAX_CONFIGS], timed_count = 0;
     for (int i = 0; i < h->count; i++) {
         int who = round % 2 ? h->count - 1 - i : i;
-        if (!h->runners[who].kernel || h->runners[who].microseconds > slowest) continue;
+        /* The first check also paid for touching fresh memory, so its runner goes again. */
+        bool stays = h->runners[who].microseconds <= slowest || (who == 0 && round == 1);
+        if (!h->runners[who].kernel || !stays) continue;
         /* An untimed lap loads the code. The first is long, for the host to get ahead. */
         if (!h->is_long) add_lap(h, &laps, who, laps ? 1 : (h->runs + 1) / 2);
         timed[timed_count++] = laps;
