@@ -21,24 +21,27 @@ void cpu_list_configs(nmm_context *context, const problem *p, config_list *list)
                   {MAX_PANEL_M, BLOCK_COLS},
                   {MAX_PANEL_M, 4 * BLOCK_COLS},
                   {SMALL_PANEL_M, BLOCK_COLS}};
+    /* Each pass decodes the weight afresh, which costs little only for integers. */
+    int most_stream_m = multiplies_integers(&p->layout) ? 2 * STREAM_M : STREAM_M;
     list->count = 0;
     for (int i = 0; i < COUNT_OF(stream_ns); i++) {
         add_config(list, "stream",
                    (config){.tile_m = STREAM_M,
                             .tile_n = stream_ns[i],
                             .tile_k = BLOCK_COLS,
-                            .suits_m = p->m <= (int64_t)2 * STREAM_M,
+                            .suits_m = p->m <= most_stream_m,
                             .variant = VARIANT_STREAM});
     }
     int col_bytes = kernels_of(context)->find_tile_kernels(&p->layout).panel_col_bytes;
     for (int i = 0; i < COUNT_OF(panels); i++) {
         if (panels[i].cols * col_bytes > MAX_PANEL_BYTES) continue;
-        add_config(list, "panel",
-                   (config){.tile_m = panels[i].m,
-                            .tile_n = BLOCK_ROWS,
-                            .tile_k = panels[i].cols,
-                            .suits_m = p->m > (panels[i].m < MAX_PANEL_M ? panels[i].m : 1),
-                            .variant = VARIANT_PANELS});
+        add_config(
+            list, "panel",
+            (config){.tile_m = panels[i].m,
+                     .tile_n = BLOCK_ROWS,
+                     .tile_k = panels[i].cols,
+                     .suits_m = p->m > (panels[i].m < MAX_PANEL_M ? panels[i].m : STREAM_M / 2),
+                     .variant = VARIANT_PANELS});
     }
 }
 

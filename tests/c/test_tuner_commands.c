@@ -10,7 +10,7 @@
 #include "tune/files.h"
 #include "tune/tree.h"
 
-#define SWEEP "nibblemm sweep --device cpu --scheme w4a8 --shape 2x256x256 --shape 9x128x512 "
+#define SWEEP "nibblemm sweep --device cpu --scheme w4a8 --shape 3x256x256 --shape 9x128x512 "
 #define TUNE "nibblemm tune --device cpu --scheme w4a8 --shape 3x256x256"
 #define PLAN "nibblemm plan --device cpu --scheme w4a8 --shape 4x256x256"
 #define SMS 100
@@ -36,8 +36,8 @@ TEST(a_sweep_resumes_after_a_torn_line) {
                "1 products to measure; 1 are");
     sweep_rows rows = rows_of("s.csv");
     assert_true(rows.count > rows_of("whole.csv").count);
-    const sweep_row *best = fastest_row(rows_at(&rows, "w4a8", (shape){2, 256, 256}));
-    assert_has(run(0, "nibblemm bench --device cpu --scheme w4a8 --shape 2x256x256 --no-baseline "
+    const sweep_row *best = fastest_row(rows_at(&rows, "w4a8", (shape){3, 256, 256}));
+    assert_has(run(0, "nibblemm bench --device cpu --scheme w4a8 --shape 3x256x256 --no-baseline "
                       "--best-of s.csv"),
                best->config->name);
 }
@@ -55,7 +55,7 @@ TEST(a_sweep_harms_no_other_file) {
 TEST(shards_merge_into_a_tree_that_the_library_follows) {
     run(0, SWEEP "--config 'panel-*' --csv 1.csv --shard 1/2 && " SWEEP
                  "--config 'panel-*' --csv 2.csv --shard 2/2");
-    assert_int_equal(rows_of("1.csv").items[0].size.m, 2);
+    assert_int_equal(rows_of("1.csv").items[0].size.m, 3);
     assert_int_equal(rows_of("2.csv").items[0].size.m, 9);
     assert_has(run(0, "nibblemm fit 1.csv 2.csv --out trees"), "fitted to: 2 shapes");
     assert_has(run(0, "cat 1.csv 2.csv | nibblemm fit /dev/stdin"), "fitted to: 2 shapes");
@@ -162,7 +162,7 @@ TEST(winners_travel_in_an_archive) {
     assert_has(run(0, "nibblemm cache list"), "  w4a8 4x256x256, x fp32");
     run(0, "nibblemm cache export a && touch cache/winners/notes && nibblemm cache clear kernels");
     assert_has(run(0, "nibblemm cache clear && ls cache/winners/notes"), "removed 1 ");
-    assert_has(run(0, PLAN), "the back end's rule");
+    assert_has(run(0, PLAN), "the w4a8 tree");
     assert_has(run(0, "nibblemm cache import a"), "imported 1 ");
     assert_has(run(0, PLAN), "measured at M=3");
     assert_has(run(1, "NIBBLEMM_CACHE_DIR=a/b nibblemm cache import a"), "cannot write");
