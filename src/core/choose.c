@@ -51,7 +51,8 @@ static void choose_untimed(nmm_context *context, const problem *p, const config_
                            "the back end's rule for this shape"};
         return;
     }
-    chosen->config = list->items[tree_choose(t, extent_of(context, p), list->items, list->count)];
+    chosen->config =
+        list->items[tree_choose(t, extent_of(t, context, p), list->items, list->count)];
     (void)snprintf(chosen->reason, sizeof chosen->reason,
                    "the %.24s tree for %.16s, fitted on %.60s", t->schemes[0], t->arch,
                    *t->model ? t->model : "an unnamed device");
@@ -81,7 +82,7 @@ void rank_configs(nmm_context *context, const problem *p, config_list *ranked) {
     choice first;
     choose_untimed(context, &bucket, ranked, &first);
     const tree *t = nearest_tree(context, &bucket, ranked);
-    if (t) tree_rank(t, extent_of(context, p), ranked->items, ranked->count);
+    if (t) tree_rank(t, extent_of(t, context, p), ranked->items, ranked->count);
     for (int i = 0, suited = 0; i < ranked->count; i++) {
         config c = ranked->items[i];
         bool is_first = !strcmp(c.name, first.config.name);

@@ -94,6 +94,11 @@ static double scheme_distance(const char *scheme, const layout *l) {
            0.25 * (fitted.group != l->group) + 0.25 * (fitted.has_zeros != l->has_zeros);
 }
 
+/* A CPU's thread count must not sway the choice, since configs round differently. */
+static int processors_for(const tree *t, const nmm_device_info *device) {
+    return strcmp(device->device, "cpu") == 0 ? t->processors : device->processors;
+}
+
 static double distance(const tree *t, const nmm_device_info *device, const problem *p) {
     double scheme = INFINITY;
     for (int i = 0; i < t->scheme_count; i++)
@@ -103,12 +108,12 @@ static double distance(const tree *t, const nmm_device_info *device, const probl
            0.75 * (strcmp(t->model, device->model) != 0) +
            0.5 * ((other_flags & NMM_FAST_ACCUMULATION) != 0) +
            0.5 * ((other_flags & NMM_OVERLAP) != 0) +
-           0.1 * fabs(log((double)t->processors / device->processors));
+           0.1 * fabs(log((double)t->processors / processors_for(t, device)));
 }
 
-extent extent_of(const nmm_context *context, const problem *p) {
+extent extent_of(const tree *t, const nmm_context *context, const problem *p) {
     return (extent){(double)p->m, (double)p->format.n, (double)p->format.k,
-                    context->device.processors};
+                    processors_for(t, &context->device)};
 }
 
 const tree *nearest_tree(const nmm_context *context, const problem *p, const config_list *list) {
@@ -122,7 +127,7 @@ const tree *nearest_tree(const nmm_context *context, const problem *p, const con
             const tree *t = forests[f]->trees[i];
             double apart = distance(t, &context->device, p);
             if (apart < least &&
-                tree_choose(t, extent_of(context, p), list->items, list->count) >= 0)
+                tree_choose(t, extent_of(t, context, p), list->items, list->count) >= 0)
                 least = apart, nearest = t;
         }
     }

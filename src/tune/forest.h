@@ -15,7 +15,7 @@ void forest_destroy(forest *f);
 /* Among the trees that know a config that suits the problem, the one that was fitted on the most
  * similar scheme and device. NULL if there is none. */
 const tree *nearest_tree(const nmm_context *context, const problem *p, const config_list *list);
-extent extent_of(const nmm_context *context, const problem *p);
+extent extent_of(const tree *t, const nmm_context *context, const problem *p);
 
 /* The shipped trees' text, which the build takes from trees/. NULL ends the list. */
 extern const char *const shipped_trees[];

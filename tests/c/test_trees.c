@@ -139,6 +139,21 @@ TEST(each_card_and_scheme_gets_the_nearest_tree_of_its_path) {
                "the w4a8 tree for avx2");
 }
 
+TEST(a_cpus_thread_count_changes_no_choice) {
+    nmm_context *few, *many;
+    assert_ok(nmm_context_create(&(nmm_context_options){"cpu", .threads = 1}, &few));
+    assert_ok(nmm_context_create(&(nmm_context_options){"cpu", .threads = 96}, &many));
+    for (int64_t m = 1; m <= 256; m *= 2) {
+        for (int64_t n = 32; n <= 32768; n *= 4) {
+            choice a = choice_for(few, "nf4-g64", (shape){m, n, 2048});
+            choice b = choice_for(many, "nf4-g64", (shape){m, n, 2048});
+            assert_string_equal(a.config.name, b.config.name);
+        }
+    }
+    nmm_context_destroy(few);
+    nmm_context_destroy(many);
+}
+
 TEST(buckets_waste_at_most_a_quarter_from_64_on) {
     for (int64_t m = 1; m < 10000; m++) {
         assert_in_range(m_bucket(m), m, m < 64 ? 2 * m : m + m / 4);
@@ -154,6 +169,7 @@ int main(int argc, char **argv) {
                                        RUN(a_tree_has_limits),
                                        RUN(shipped_trees_are_whole_and_small),
                                        RUN(each_card_and_scheme_gets_the_nearest_tree_of_its_path),
+                                       RUN(a_cpus_thread_count_changes_no_choice),
                                        RUN(buckets_waste_at_most_a_quarter_from_64_on)};
     open_test_device(argc, argv);
     return finish_tests(cmocka_run_group_tests(tests, NULL, NULL));
