@@ -24,4 +24,5 @@ check() {
 check address all "${seconds:+fuzz_}." -DNIBBLEMM_SANITIZE=address,undefined -DNIBBLEMM_FUZZ=ON \
     -DNIBBLEMM_FUZZ_SECONDS="${seconds:-4}"
 [ -z "$seconds" ] || exit 0
-check thread 'test_threads test_cuda_driver' 'test_threads|test_cuda_driver' -DNIBBLEMM_SANITIZE=thread
+check thread 'test_threads test_tuning test_cuda_driver' 'test_(threads|tuning|cuda_driver)' \
+    -DNIBBLEMM_SANITIZE=thread

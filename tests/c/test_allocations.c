@@ -83,24 +83,38 @@ static nmm_status multiply(nmm_context *context, const session *s) {
     return nmm_linear(context, call, NULL);
 }
 
-static nmm_status run_session(const session *s) {
+static nmm_status use_everything(nmm_context *context, const session *s) {
+    TRY(use_weights(context, s));
+    return multiply(context, s);
+}
+
+static nmm_status tune_and_multiply(nmm_context *context, const session *s) {
+    nmm_problem wanted = problem_of(s->product);
+    nmm_plan_info info;
+    context->device.cache_bytes = 1; /* so that few copies of the weight fill it */
+    TRY(nmm_tune(context, &wanted, &(nmm_plan_options){.tuning_seconds = 0.01}, NULL, &info));
+    return nmm_linear(context, &s->product->call, NULL);
+}
+
+typedef nmm_status (*work)(nmm_context *, const session *);
+
+static nmm_status run_session(const session *s, work run) {
     nmm_context *context;
     TRY(nmm_context_create(&s->options, &context));
-    nmm_status status = use_weights(context, s);
-    if (status == NMM_OK) status = multiply(context, s);
+    nmm_status status = run(context, s);
     nmm_context_destroy(context);
     return status;
 }
 
-static void fail_each(atomic_int *countdown, const char *cache_dir) {
+static void fail_each(atomic_int *countdown, const char *cache_dir, work run) {
     session s = new_session();
     s.options.cache_dir = cache_dir;
-    assert_ok(run_session(&s));
+    assert_ok(run_session(&s, run));
     int held = stand_in.held, refusals = 0;
     for (int call = 1;; call++) {
         assert_ok(rig_poison(&test_rig, &s.product->call.y));
         *countdown = call;
-        nmm_status status = run_session(&s);
+        nmm_status status = run_session(&s, run);
         bool failed_one = atomic_exchange(countdown, 0) == 0;
         assert_int_equal(stand_in.held, held);
         if (status != NMM_OK) assert_int_equal(status, NMM_OUT_OF_MEMORY);
@@ -112,13 +126,14 @@ static void fail_each(atomic_int *countdown, const char *cache_dir) {
 }
 
 TEST(of_the_host) {
-    fail_each(&calls_until_failure, "");
-    fail_each(&calls_until_failure, test_folder());
+    fail_each(&calls_until_failure, "", use_everything);
+    fail_each(&calls_until_failure, test_folder(), use_everything);
+    if (!is_gpu(test_rig.device)) fail_each(&calls_until_failure, "", tune_and_multiply);
 }
 
 TEST(of_the_driver_and_nvrtc) {
     if (!is_gpu(test_rig.device)) skip();
-    fail_each(&stand_in.calls_until_failure, "");
+    fail_each(&stand_in.calls_until_failure, "", use_everything);
 }
 
 int main(int argc, char **argv) {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include <glob.h>
+#include <libgen.h>
 #include <limits.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -13,37 +14,23 @@
 #include "cuda/compiler.h"
 #include "cuda/libraries.h"
 
-static char root[PATH_MAX / 2], value[4096];
-
-static int make_root(void **state) {
-    strcpy(root, "cache-test-XXXXXX");
-    for (size_t i = 0; i < sizeof value; i++) value[i] = (char)(i * 7);
-    return mkdtemp(root) ? begin_test(state) : 1;
-}
+static char value[4096];
 
 static glob_t entries(void) {
     char pattern[PATH_MAX];
     glob_t found = {0};
-    snprintf(pattern, sizeof pattern, "%s/kernels/*", root);
+    snprintf(pattern, sizeof pattern, "%s/kernels/*", test_folder());
     glob(pattern, 0, NULL, &found);
     return found;
 }
 
-static int remove_root(void **state) {
-    char shelf[PATH_MAX];
-    glob_t found = entries();
-    for (size_t i = 0; i < found.gl_pathc; i++) unlink(found.gl_pathv[i]);
-    globfree(&found);
-    snprintf(shelf, sizeof shelf, "%s/kernels", root);
-    rmdir(shelf);
-    return rmdir(root) | end_test(state);
+static void put(const char *key) {
+    store_write(test_folder(), "kernels", key, (blob){value, sizeof value});
 }
-
-static void put(const char *key) { store_write(root, "kernels", key, (blob){value, sizeof value}); }
 
 static bool holds(const char *key) {
     blob found;
-    if (!store_read(root, "kernels", key, &found)) return false;
+    if (!store_read(test_folder(), "kernels", key, &found)) return false;
     bool whole = found.bytes == sizeof value && memcmp(found.data, value, sizeof value) == 0;
     free(found.data);
     assert_true(whole);
@@ -77,6 +64,24 @@ TEST(a_damaged_entry_misses_and_is_rewritten) {
     globfree(&found);
 }
 
+TEST(entries_are_private_and_only_ones_own_are_read) {
+    mode_t mask = umask(0);
+    put("key");
+    umask(mask);
+    glob_t found = entries();
+    char *path = found.gl_pathv[0];
+    struct stat file, folder;
+    assert_int_equal(stat(path, &file), 0);
+    assert_int_equal(file.st_mode & 0777, 0600);
+    if (chown(path, geteuid() + 1, (gid_t)-1) == 0) assert_false(holds("key"));
+    assert_int_equal(unlink(path), 0);
+    assert_int_equal(mkfifo(path, 0600), 0);
+    assert_false(holds("key"));
+    assert_int_equal(stat(dirname(path), &folder), 0);
+    assert_int_equal(folder.st_mode & 0777, 0700);
+    globfree(&found);
+}
+
 TEST(an_unusable_folder_misses) {
     blob found;
     const char *folders[] = {NULL, "/dev/null/cache"};
@@ -105,7 +110,7 @@ TEST(a_kernel_is_compiled_once_for_each_source_and_gpu) {
     char description[256];
     if (nvrtc_describe(description, sizeof description) != NMM_OK) skip();
     const char *recipe = "extern \"C\" __global__ void k(int *x) { *x = 1; }";
-    nmm_context context = {.cache_dir = root};
+    nmm_context context = {.cache_dir = (char *)test_folder()};
     blob compiled, cached;
     assert_ok(obtain_cubin(&context, recipe, 80, &compiled));
     context.never_compile = true;
@@ -118,13 +123,13 @@ TEST(a_kernel_is_compiled_once_for_each_source_and_gpu) {
     assert_fails(obtain_cubin(&context, "", 80, &cached), NMM_UNAVAILABLE, "never_compile");
 }
 
-#define IN_NEW_ROOT(name) cmocka_unit_test_setup_teardown(name, make_root, remove_root)
-
 int main(int argc, char **argv) {
-    const struct CMUnitTest tests[] = {
-        IN_NEW_ROOT(a_damaged_entry_misses_and_is_rewritten),
-        IN_NEW_ROOT(an_unusable_folder_misses), IN_NEW_ROOT(racing_writers_never_tear_an_entry),
-        IN_NEW_ROOT(a_kernel_is_compiled_once_for_each_source_and_gpu)};
+    const struct CMUnitTest tests[] = {RUN(a_damaged_entry_misses_and_is_rewritten),
+                                       RUN(entries_are_private_and_only_ones_own_are_read),
+                                       RUN(an_unusable_folder_misses),
+                                       RUN(racing_writers_never_tear_an_entry),
+                                       RUN(a_kernel_is_compiled_once_for_each_source_and_gpu)};
+    for (size_t i = 0; i < sizeof value; i++) value[i] = (char)(i * 7);
     open_test_device(argc, argv);
     return finish_tests(cmocka_run_group_tests(tests, NULL, NULL));
 }

@@ -61,6 +61,9 @@ static void work_despite(const void *argument) {
     }
     /* Not even root can write there. */
     if (kind == READ_ONLY) setenv("NIBBLEMM_CACHE_DIR", "/proc/self", 1);
+    /* The CPU has no kernels to keep, but it has winners. */
+    if (!strcmp(arguments[1], "cpu")) setenv("NIBBLEMM_TUNE", "measure", 1);
+    setenv("NIBBLEMM_TUNE_SECONDS", "0.01", 1);
     open_device(NULL);
     if (kind == DISK_FULL || kind == KILLED_WHILE_WRITING) {
         /* A write that starts at the limit raises SIGXFSZ; one that reaches it is cut short. */
@@ -79,7 +82,7 @@ TEST(an_unusable_cache_changes_no_result) {
     for (trouble kind = 0; kind < KILLED_WHILE_WRITING; kind++) assert_child_passes(children[kind]);
     int status;
     waitpid(children[KILLED_WHILE_WRITING], &status, 0);
-    assert_true(status == 0 || WTERMSIG(status) == SIGXFSZ);
+    assert_true(WIFSIGNALED(status) && WTERMSIG(status) == SIGXFSZ);
     assert_child_passes(start_child(work_despite, &(trouble){NONE}));
 }
 

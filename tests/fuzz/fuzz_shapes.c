@@ -7,7 +7,10 @@
 #include "core/format.h"
 #include "fuzz.h"
 
-static nmm_status load_as_file(const char *bytes, size_t count, shape_list *list) {
+/* Only what is not plain text needs the slow way, through a file. */
+static nmm_status load(const char *bytes, size_t count, shape_list *list) {
+    if (!count || (uint8_t)*bytes < 0xFE)
+        return parse_shapes("fuzz", terminated(bytes, count), list);
     char path[32];
     int file = memfd_create("shapes", 0);
     EXPECT(write(file, bytes, count) == (ssize_t)count);
@@ -19,7 +22,7 @@ static nmm_status load_as_file(const char *bytes, size_t count, shape_list *list
 
 static void fuzz(const char *bytes, size_t count) {
     shape_list list = {0};
-    if (!accepted(load_as_file(bytes, count, &list))) {
+    if (!accepted(load(bytes, count, &list))) {
         EXPECT(list.count == 0);
         return;
     }
