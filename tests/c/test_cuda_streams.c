@@ -55,6 +55,26 @@ TEST(a_graph_captures_a_contexts_making_and_first_call) {
     nmm_context_destroy(context);
 }
 
+/* As cudaMallocAsync gives in a capture: an address with no memory behind it until a replay. */
+TEST(an_operand_may_belong_to_the_graph) {
+    void *stream = new_stream(), *graph, *instance;
+    fixture *f = product_on(stream, 3);
+    nmm_call call = f->call;
+    size_t bytes = elements_bytes(call.y.dtype, call.y.rows * call.y.cols);
+    assert_int_equal(driver.begin_capture(stream, CAPTURE_GLOBAL), 0);
+    nmm_status status = gpu_borrow(test_rig.device, bytes, stream, &call.y.data);
+    if (status == NMM_OK) status = nmm_linear(test_rig.device, &call, NULL);
+    driver.copy(f->call.y.data, call.y.data, bytes, stream);
+    driver.free_in_order(call.y.data, stream);
+    assert_int_equal(driver.end_capture(stream, &graph), 0);
+    assert_ok(status);
+    assert_int_equal(driver.instantiate_graph(&instance, graph, 0), 0);
+    assert_replay_right(instance, f);
+    driver.destroy_instance(instance);
+    driver.destroy_graph(graph);
+    driver.destroy_stream(stream);
+}
+
 TEST(two_streams_share_a_weight) {
     fixture *sides[] = {product_on(new_stream(), 1), product_on(new_stream(), 4096)};
     sides[1]->p.weight = &sides[0]->w;
@@ -71,6 +91,7 @@ TEST(two_streams_share_a_weight) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {RUN(a_graph_captures_a_contexts_making_and_first_call),
+                                       RUN(an_operand_may_belong_to_the_graph),
                                        RUN(two_streams_share_a_weight)};
     open_test_device(2, (char *[]){"", "cuda"});
     visit v;
