@@ -90,7 +90,8 @@ static nmm_status read_shapes(const char *name, FILE *file, shape_list *list) {
     char *text = temporary(MAX_FILE_BYTES + 1, 1);
     size_t bytes = fread(text, 1, MAX_FILE_BYTES, file);
     if (ferror(file)) return FAIL(NMM_IO_FAILED, "cannot read %s: %s", name, strerror(errno));
-    if (bytes == MAX_FILE_BYTES) return REFUSE("%s is too large for a list of shapes", name);
+    if (bytes == MAX_FILE_BYTES)
+        return REFUSE("%s is too large; a list of shapes must be under 16 MiB", name);
     bytes = narrow_utf16(text, bytes);
     if (strlen(text) != bytes) return REFUSE("%s is not text; save it as CSV", name);
     return parse_shapes(name, text, list);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "core/error.h"
 
@@ -11,15 +12,21 @@ static nmm_status cannot_read(const char *path) {
     return FAIL(NMM_IO_FAILED, "cannot read %s: %m", path);
 }
 
+static nmm_status too_large(const char *path, size_t most_bytes) {
+    return REFUSE("%s is too large; the limit is %zu bytes", path, most_bytes);
+}
+
 static nmm_status read_to_end(const char *path, FILE *file, size_t most_bytes, blob *contents) {
+    struct stat facts;
+    if (fstat(fileno(file), &facts) == 0 && (uint64_t)facts.st_size > most_bytes)
+        return too_large(path, most_bytes);
     for (size_t room = 1 << 16;; room *= 2) {
         char *grown = realloc(contents->data, room);
         if (!grown) return NO_MEMORY(path);
         contents->data = grown;
         contents->bytes += fread(grown + contents->bytes, 1, room - contents->bytes, file);
         if (ferror(file)) return cannot_read(path);
-        if (contents->bytes > most_bytes)
-            return REFUSE("%s is too large; the limit is %zu bytes", path, most_bytes);
+        if (contents->bytes > most_bytes) return too_large(path, most_bytes);
         if (contents->bytes < room) return NMM_OK;
     }
 }
