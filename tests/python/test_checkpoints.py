@@ -113,6 +113,21 @@ def test_the_config_is_that_of_the_layers_name():
     assert read(tensors, config, "model.attn").scheme == "w8a8"
 
 
+@pytest.mark.parametrize(("layout", "zero_word"), [("gptq", 0x77777777), ("gptq_v2", 0x88888888)])
+def test_each_version_of_gptq_means_its_own_zero_point(layout, zero_word):
+    def words(word, *shape):
+        return torch.from_numpy(np.full(shape, word, np.uint32).view(np.int32))
+
+    tensors = {
+        "qweight": words(0x88888888, 4, 8),
+        "qzeros": words(zero_word, 1, 1),
+        "scales": torch.ones(1, 8, dtype=torch.float16),
+        "g_idx": torch.zeros(32, dtype=torch.int32),
+    }
+    config = layer_of(GPTQ)[1] | {"checkpoint_format": layout, "format": layout}
+    assert torch.equal(read(tensors, config).dequantize(), torch.zeros(8, 32))
+
+
 def test_zeros_that_autogptq_may_have_lost_get_a_warning():
     tensors, config = layer_of(GPTQ)
     with pytest.warns(UserWarning, match="zero points of 0"):
