@@ -13,6 +13,7 @@
 
 #define NEWEST_MAJOR 13
 #define OLDEST_MAJOR 12
+#define OLDEST_MINOR 4 /* the first with mma.sync for fp8 */
 #define NEWEST_MINOR 15
 #define KEY_BYTES (RECIPE_BYTES + 256)
 #define NVRTC_OUT_OF_MEMORY 1
@@ -78,6 +79,13 @@ static void search(void) {
     }
 }
 
+static nmm_status too_old(const char *purpose) {
+    return FAIL(NMM_UNAVAILABLE,
+                "NVRTC %d.%d (%.256s) is too old for %s; install a newer one, and name it in "
+                "NIBBLEMM_NVRTC if this one is still found first",
+                nvrtc.major, nvrtc.minor, nvrtc.path, purpose);
+}
+
 static nmm_status load_nvrtc(void) {
     pthread_once(&searched, search);
     int major = newest_usable_major();
@@ -86,11 +94,8 @@ static nmm_status load_nvrtc(void) {
                     "NVRTC %d is newer than the driver, which runs CUDA %d; update the driver, or "
                     "use NVRTC %d",
                     nvrtc.major, major, major);
-    if (nvrtc.major >= OLDEST_MAJOR) return NMM_OK;
-    if (nvrtc.major)
-        return FAIL(NMM_UNAVAILABLE,
-                    "NVRTC %d is too old; set NIBBLEMM_NVRTC to release %d or later", nvrtc.major,
-                    OLDEST_MAJOR);
+    if (100 * nvrtc.major + nvrtc.minor >= 100 * OLDEST_MAJOR + OLDEST_MINOR) return NMM_OK;
+    if (nvrtc.major) return too_old("these kernels");
     if (setting("NIBBLEMM_NVRTC"))
         return FAIL(NMM_UNAVAILABLE, "NIBBLEMM_NVRTC is \"%.256s\", which does not load as NVRTC",
                     setting("NIBBLEMM_NVRTC"));
@@ -135,11 +140,7 @@ nmm_status compile_recipe(const char *recipe, int sm, blob *cubin, char **log) {
     blob report;
     nmm_status status = read_output(program, nvrtc.log_size, nvrtc.log, &report);
     if (result == NVRTC_OUT_OF_MEMORY) status = NO_MEMORY("NVRTC");
-    if (status == NMM_OK && result == NVRTC_INVALID_OPTION)
-        status = FAIL(NMM_UNAVAILABLE,
-                      "NVRTC %d.%d does not know sm_%d cards; install a newer one, and name it in "
-                      "NIBBLEMM_NVRTC if this one comes first: %.256s",
-                      nvrtc.major, nvrtc.minor, sm, nvrtc.path);
+    if (result == NVRTC_INVALID_OPTION) status = too_old(strchr(arch, '=') + 1);
     if (status == NMM_OK && result != 0)
         status = FAIL(NMM_COMPILE_FAILED, "NVRTC %d.%d failed to compile for sm_%d: %.900s",
                       nvrtc.major, nvrtc.minor, sm, (const char *)report.data);

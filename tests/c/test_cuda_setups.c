@@ -48,8 +48,8 @@ TEST(a_request_for_the_gpu_fails_with_advice) {
         {"restart the machine", &stand_in.init_result, ERROR_DRIVER_MISMATCH, true, NULL},
         {"sm_75 card; the GPU kernels need Ampere", &stand_in.sm[0], 75, true, NULL},
         {"update the driver, or use NVRTC 12", &stand_in.driver_version, 12040, false, NULL},
-        {"NVRTC 11 is too old", &stand_in.nvrtc_major, 11, false, NULL},
-        {"does not know sm_130 cards; install a newer", &stand_in.sm[0], 130, false, NULL},
+        {"too old for these kernels; install a newer", &stand_in.nvrtc_major, 12, false, NULL},
+        {"too old for sm_130; install a newer", &stand_in.sm[0], 130, false, NULL},
         {"does not load as NVRTC", .nvrtc = "/dev/null/libnvrtc.so"},
     };
     test_folder();
@@ -88,7 +88,7 @@ static void plan_with(const void *argument) {
 
 TEST(a_cached_kernel_serves_one_nvrtc_and_one_architecture) {
     const toolchain steps[] = {{13, 0, 90, true}, {13, 0, 90, false}, {13, 1, 90, true},
-                               {12, 0, 90, true}, {14, 0, 90, true},  {13, 0, 86, true},
+                               {12, 4, 90, true}, {14, 0, 90, true},  {13, 0, 86, true},
                                {13, 0, 89, true}, {13, 0, 86, false}};
     test_folder();
     for (int i = 0; i < COUNT_OF(steps); i++)
