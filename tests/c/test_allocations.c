@@ -9,8 +9,7 @@ static atomic_int calls_until_failure;
 static bool fails_now(void) { return calls_until_failure && --calls_until_failure == 0; }
 
 /* The linker sends the library's calls here. */
-// NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp,
-// bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-*, cert-dcl*)
 #define WRAP(type, name, parameters, arguments, failure)                                           \
     type __real_##name parameters;                                                                 \
     type __wrap_##name parameters { return fails_now() ? (failure) : __real_##name arguments; }
@@ -27,7 +26,7 @@ int __wrap_asprintf(char **text, const char *format, ...) {
     va_end(arguments);
     return length;
 }
-// NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp, bugprone-macro-parentheses)
+// NOLINTEND(bugprone-*, cert-dcl*)
 
 typedef struct session {
     nmm_context_options options;

@@ -98,10 +98,10 @@ TEST(a_capture_allows_a_first_product_and_explains_a_call_that_waits) {
 }
 
 /* No kernel runs, so operands need only addresses that lie apart. */
-static void launch_each_config(nmm_context *context, uint8_t *memory, const char *scheme,
-                               shape size) {
+static void launch_each_config(nmm_context *context, const char *scheme, shape size) {
     nmm_problem wanted = {format_of(scheme, size.n, size.k), NMM_F16, NMM_F16, size.m, size.m, {0}};
     const size_t apart = (size_t)1 << 44;
+    uint8_t *memory = (uint8_t *)apart; // NOLINT(performance-no-int-to-ptr): never read
     nmm_weight weight = {.format = wanted.format, .data = memory, .bytes = apart};
     nmm_call call = {.weight = &weight,
                      .x = {memory + apart, NMM_F16, .rows = size.m, .cols = size.k},
@@ -143,8 +143,7 @@ TEST(launches_keep_to_the_drivers_limits_up_to_ours) {
         context->backend = &trusting;
         for (int i = 0; i < COUNT_OF(schemes); i++)
             for (int j = 0; j < COUNT_OF(sizes); j++)
-                // NOLINTNEXTLINE(performance-no-int-to-ptr): never read
-                launch_each_config(context, (uint8_t *)((uintptr_t)1 << 40), schemes[i], sizes[j]);
+                launch_each_config(context, schemes[i], sizes[j]);
         nmm_context_destroy(context);
     }
 }

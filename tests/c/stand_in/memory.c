@@ -67,6 +67,7 @@ int cuMemAllocFromPoolAsync(void **data, size_t bytes, void *pool, void *stream)
     return cuMemAlloc_v2(data, bytes);
 }
 
+// NOLINTNEXTLINE(readability-non-const-parameter): as cuda.h declares it
 int cuPointerGetAttributes(unsigned count, int *which, void **values, const void *data) {
     PASS_ON(started());
     pthread_mutex_lock(&objects_lock);
