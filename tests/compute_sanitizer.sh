@@ -22,7 +22,7 @@ wgmma-groups     sm_90 fp8a16         wgmma-m32-*-g1x2-*-k1    1
 wgmma-cluster    sm_90 w4a16-h4096    wgmma-m64-*-k2           1
 wgmma-sheets     sm_90 w8a8           wgmma-m128-*-g2x1-*-k1   2
 wgmma-tall       sm_90 w4a8           wgmma-m256-*             2
-wgmma-scaled     sm_90 fp8-b128       wgmma-m64-*-g2x1-*-k1    2'
+wgmma-scaled     sm_90 fp8-b128       wgmma-m1??-*-k1          2'
 kinds=$any_card
 if "$command" info | grep -q sm_90a; then kinds+=$hopper; fi
 
