@@ -11,8 +11,9 @@
 #include "tune/forest.h"
 #include "tune/winners.h"
 
+/* Settings name code to load, so a program with raised privileges gets none. */
 const char *setting(const char *name) {
-    const char *value = getenv(name); // NOLINT(concurrency-mt-unsafe): the library sets none
+    const char *value = secure_getenv(name);
     return value && *value ? value : NULL;
 }
 
