@@ -27,8 +27,10 @@ void table_print_titles(const table *t) {
 static void add_cell(table *t, const char *shown, const char *saved) {
     print_cell(t, t->next, shown);
     t->next = (t->next + 1) % t->column_count;
-    const char *quote = strchr(saved, ',') ? "\"" : "";
-    fprintf(t->csv, "%s%s%s%c", quote, saved, quote, t->next ? ',' : '\n');
+    const char *quote = strpbrk(saved, ",\"\r\n") ? "\"" : "";
+    fputs(quote, t->csv);
+    for (const char *c = saved; *c; c++) fprintf(t->csv, "%c%s", *c, *c == '"' ? quote : "");
+    fprintf(t->csv, "%s%c", quote, t->next ? ',' : '\n');
 }
 
 void table_text(table *t, const char *text) { add_cell(t, text, text); }

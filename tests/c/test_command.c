@@ -59,6 +59,13 @@ TEST(csv_on_standard_output_follows_the_table) {
     assert_has(output, "\nscheme,M,N,K,config,reason\n");
 }
 
+TEST(text_from_a_file_stays_in_its_cell) {
+    run(0, "nibblemm sweep --device cpu --scheme lut2 --shape 1x8x8 --csv times.csv && "
+           "nibblemm fit times.csv --out odd && sed -i 's/^device .*/device a\",=1/' odd/*.tree");
+    assert_has(run(0, "nibblemm plan --device cpu --scheme lut2 --trees odd --csv /dev/stdout"),
+               "fitted on a\"\",=1\"\n");
+}
+
 TEST(a_utf16_file_is_read) {
     assert_has(run(0, "printf '\\377\\3767\\0,\\0008\\0,\\0009\\0' >wide && nibblemm plan --shapes "
                       "wide --csv wide.csv && cat wide.csv"),
@@ -131,6 +138,7 @@ int main(void) {
                                        RUN(misuse_is_explained),
                                        RUN(plan_covers_each_scheme_and_shape_once),
                                        RUN(csv_on_standard_output_follows_the_table),
+                                       RUN(text_from_a_file_stays_in_its_cell),
                                        RUN(a_utf16_file_is_read),
                                        RUN(a_failed_run_leaves_the_old_file),
                                        RUN(check_passes_and_lists_its_trials),
