@@ -89,6 +89,12 @@ static bool fit_shared_memory(const target *t, const layout *l, geometry *g) {
     return g->stages >= FEWEST_STAGES + (s->path == PATH_WGMMA);
 }
 
+static bool lags(const layout *l, const geometry *g) {
+    if (g->scales_sums) return l->group; /* which spares each block a fence behind its scales */
+    /* Two groups with large tiles cover each other's waits, and free their stages sooner so. */
+    return g->reads_codes || g->tiling.strips * g->tiling.m <= 128;
+}
+
 bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, geometry *g) {
     *g = (geometry){.tiling = shape, .parts = v.parts, .mma_dtype = mma_dtype_of(t, p)};
     g->decoder = decoder_for(&p->layout, g->mma_dtype, v.register_table);
@@ -99,8 +105,6 @@ bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, 
     g->tile_blocks = shape.groups_n * shape.strips;
     g->stage_blocks = shape.groups_k * g->run;
     g->stage_sheets = g->stage_blocks * dtype_bits(g->mma_dtype) / 8;
-    /* Two groups with large tiles cover each other's waits, and free their stages sooner so. */
-    g->lags = shape.path == PATH_WGMMA && !g->scales_sums &&
-              (g->reads_codes || shape.strips * shape.m <= 128);
+    g->lags = shape.path == PATH_WGMMA && lags(&p->layout, g);
     return fit_threads(t, p, g) && fit_shared_memory(t, &p->layout, g);
 }

@@ -7,7 +7,6 @@
 /* Loads beyond what keeps memory busy only let some CTAs starve the others. */
 #define IN_FLIGHT_KIB 4096
 #define FEWEST_IN_FLIGHT 3 /* stages */
-#define BAND_TILES 8
 
 /* The fewest CTAs that finish the tiles in as few rounds as all that fit would. */
 static int64_t walkers_for(const target *t, const geometry *g, int64_t tiles) {
@@ -39,7 +38,7 @@ schedule make_schedule(const target *t, const kernel *k, int64_t m, bool passes)
     const geometry *g = &k->geometry;
     schedule s = {.m_tiles = (int)ceil_div(m, g->tiling.m),
                   .n_tiles = (int)ceil_div(l->row_blocks, g->tile_blocks),
-                  .band_tiles = BAND_TILES,
+                  .band_tiles = g->tiling.m < 256 ? 8 : 4, /* about as tall as a wave is wide */
                   .stages = g->stages};
     s.walkers = walkers_for(t, g, (int64_t)s.m_tiles * s.n_tiles);
     bool asked = k->problem.flags & NMM_OVERLAP, early = gains_by_starting_early(l, &s, m);

@@ -35,7 +35,7 @@ INLINE void fill_ring(const product_arguments &p, const tensor_map *x_map, bool 
     finish_loading();
 }
 
-/* With LAGS, a stage is still being multiplied until the next one's first span is under way. */
+/* With LAGS, a stage may still be in use until the next one's first span is under way. */
 INLINE void sum_tile(const product_arguments &p, seat s, const decoder &d, cursor &c,
                      total totals[STRIPS][STRIP_SUMS]) {
     int own = s.group_k * RUN, block = first_block(p) + own, end = end_block(p), previous = -1;

@@ -53,9 +53,6 @@ INLINE void add_span(const decoder &d, const block_operands &b, int,
                 part_scales scales[STRIPS_AT_ONCE];
                 int chunk = step * BLOCK_CHUNKS / BLOCK_STEPS;
                 EACH(i, STRIPS_AT_ONCE) scales[i] = read_scales(b, first_strip + i, chunk);
-                bool last =
-                    round == STRIPS / STRIPS_AT_ONCE - 1 && step + STEPS_AT_ONCE == BLOCK_STEPS;
-                if (BLOCK_GROUPS && last) settle_reads();
                 await_multiplies(parts, STRIPS_AT_ONCE);
                 EACH(i, STRIPS_AT_ONCE) add_part(scales[i], parts[i], totals[first_strip + i]);
             }
@@ -63,5 +60,9 @@ INLINE void add_span(const decoder &d, const block_operands &b, int,
     }
 }
 
-INLINE void finish_totals(total[STRIPS][STRIP_SUMS]) {}
+/* With LAGS, the next block's MMA has shown that a stage's scales were read. The last has none. */
+INLINE void finish_totals(total[STRIPS][STRIP_SUMS]) {
+    if (LAGS) settle_reads();
+}
+
 INLINE float total_value(total sum) { return sum * value_factor(); }
