@@ -71,7 +71,6 @@ PORTABLE decoder make_decoder(coding c, const product *p) {
     const float *table = (const float *)(p->weight + l->table_at);
     decoder d = {.pairs = table, .bits = l->bits};
     if (c.values == VALUES_TABLE) {
-        /* A short table repeats, so that the other bits of a nibble do not matter. */
         float entries[16];
         for (int i = 0; i < 16; i++) entries[i] = table[i & (l->table_floats - 1)];
         load_table(entries, d.table);
@@ -79,30 +78,43 @@ PORTABLE decoder make_decoder(coding c, const product *p) {
     return d;
 }
 
-PORTABLE void load_coded(coding c, const uint8_t *from, words loaded[4]) {
-    if (c.values == VALUES_TABLE) load_indices(from, loaded);
-    else load_cells(from, loaded);
+/* Room for the cells of a vector of rows, as far apart as in a block. */
+typedef words nibble_buffer[BLOCK_CHUNKS][CELL_STRIDE / VECTOR_BYTES];
+
+ROUTINE void widen_to_nibbles(int bits, const uint8_t *cells, nibble_buffer to) {
+    EACH(i, 4) {
+        const uint8_t *from = cells + i * sizeof(words);
+        if (bits == 2) {
+            EACH(chunk, BLOCK_CHUNKS)
+                to[chunk][i] =
+                    load_words(from + chunk / 2 * (int64_t)CELL_STRIDE) >> chunk % 2 * 2 &
+                    0x33333333U;
+            continue;
+        }
+        words last = {0};
+        EACH(chunk, 3) {
+            words stored = load_words(from + chunk * (int64_t)CELL_STRIDE);
+            to[chunk][i] = stored & 0x77777777U;
+            last |= (stored & 0x88888888U) >> (3 - chunk);
+        }
+        to[3][i] = last;
+    }
 }
 
-/* Reads one cell of a chunk, for the rows whose first cells are at `cells`. Codes of under 4 bits
- * come at the bottom of nibbles whose other bits are arbitrary. */
-PORTABLE void load_chunk_cell(coding c, const decoder *d, const uint8_t *cells, int64_t chunk,
-                              int cell, words loaded[4]) {
-    if (c.bytes || is_integer(c) || d->bits == 4 || (d->bits == 3 && chunk < 3)) {
-        load_coded(c, cells + (chunk * chunk_cells(c) + cell) * CELL_STRIDE, loaded);
-    } else if (d->bits == 2) {
-        load_coded(c, cells + chunk / 2 * CELL_STRIDE, loaded);
-        EACH(w, 4) loaded[w] >>= (uint32_t)chunk % 2 * 2;
-    } else {
-        words sources[4];
-        EACH(bit, 3) {
-            load_coded(c, cells + (int64_t)bit * CELL_STRIDE, sources);
-            EACH(w, 4) {
-                words spare = (sources[w] & 0x88888888U) >> (3 - bit);
-                loaded[w] = bit ? loaded[w] | spare : spare;
-            }
-        }
-    }
+/* The first cells of a block's rows from `first_row` on, with a code to a nibble or to a byte. */
+PORTABLE const uint8_t *find_cells(coding c, const decoder *d, const uint8_t *block, int first_row,
+                                   nibble_buffer buffer) {
+    const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
+    if (c.bytes || is_integer(c) || __builtin_expect(d->bits == 4, 1)) return cells;
+    widen_to_nibbles(d->bits, cells, buffer);
+    return (const uint8_t *)buffer;
+}
+
+PORTABLE void load_chunk_cell(coding c, const uint8_t *cells, int64_t chunk, int cell,
+                              words loaded[4]) {
+    const uint8_t *from = cells + (chunk * chunk_cells(c) + cell) * CELL_STRIDE;
+    if (c.values == VALUES_TABLE) load_indices(from, loaded);
+    else load_cells(from, loaded);
 }
 
 /* The zero points of a vector of rows, or the middle code where the format has none. */
@@ -121,12 +133,15 @@ PORTABLE floats load_scales(const layout *l, const uint8_t *block, int group, in
 
 /* A code at bit b of a mantissa, under the exponent of 2^(23 - b), makes the float 2^(23 - b) +
  * code. With the upper half of a word all ones, a single mask keeps both. */
-PORTABLE floats uniform_value(coding c, const decoder *d, words word, int i, floats zeros) {
-    int width = c.bytes ? 8 : 4, bit = i * width % 16;
-    uint32_t base = (uint32_t)(127 + 23 - bit) << 23;
-    uint32_t mask = base | (c.bytes ? 255U : (1U << d->bits) - 1) << bit;
-    words half = (i * width < 16 ? word : word >> 16) | 0xFFFF0000U;
-    return (floats)(half & mask) - (zeros + bits_float(base));
+PORTABLE void uniform_values(coding c, words word, int part, floats zeros, floats values[4]) {
+    int width = c.bytes ? 8 : 4, in_half = 16 / width;
+    words half = {0};
+    EACH(i, 4) {
+        int code = 4 * part + i, bit = code % in_half * width;
+        if (!bit) half = in_register((code ? word >> 16 : word) | 0xFFFF0000U);
+        uint32_t base = (uint32_t)(127 + 23 - bit) << 23, mask = base | ((1U << width) - 1) << bit;
+        values[i] = (floats)(half & mask) - (zeros + bits_float(base));
+    }
 }
 
 /* Read as if normal, a subnormal code gives f where its value is 2f - 2^-6. That is less than f
@@ -139,8 +154,7 @@ PORTABLE floats e4m3_value(words word, int i) {
 }
 
 PORTABLE void pair_values(const decoder *d, words word, int part, floats values[4]) {
-    uint32_t mask = ((1U << d->bits) - 1) * 0x01010101U;
-    words indices = (word & mask) << d->bits | (word >> 4 & mask);
+    words indices = (word & 0x0F0F0F0FU) << d->bits | (word >> 4 & 0x0F0F0F0FU);
     EACH(i, 2) gather_pairs(d->pairs, indices, 2 * part + i, &values[2 * i]);
 }
 
@@ -158,8 +172,7 @@ PORTABLE void decode_part(coding c, const decoder *d, words word, int part, floa
     else if (c.values == VALUES_PAIRS) pair_values(d, word, part, values);
     else if (c.values == VALUES_E4M3)
         EACH(i, 4) values[i] = e4m3_value(word, i);
-    else
-        EACH(i, 4) values[i] = uniform_value(c, d, word, 4 * part + i, zeros);
+    else uniform_values(c, word, part, zeros, values);
     EACH(i, 4) steps[i] = (words)values[i];
 }
 

@@ -18,7 +18,7 @@ PORTABLE void decode_steps(coding c, const decoder *d, const uint8_t *cells, int
                            floats zeros, floats scales, words *to) {
     EACH(cell, chunk_cells(c)) {
         words loaded[4], steps[4];
-        load_chunk_cell(c, d, cells, chunk, cell, loaded);
+        load_chunk_cell(c, cells, chunk, cell, loaded);
         EACH(word, 4)
             EACH(part, word_parts(c)) {
                 decode_part(c, d, loaded[word], part, zeros, steps);
@@ -39,7 +39,8 @@ PORTABLE void decode_panel(coding c, const product *p, const uint8_t *block, int
     for (int first = 0; first < chunks; first += BLOCK_CHUNKS, block += l.block_bytes) {
         KEEP_ROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
             int first_row = (first_vector + v) * LANES;
-            const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
+            nibble_buffer buffer;
+            const uint8_t *cells = find_cells(c, &d, block, first_row, buffer);
             KEEP_ROLLED for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
                 int group = chunk_group(&l, chunk);
                 floats scales = load_scales(&l, block, group, first_row);

@@ -18,7 +18,7 @@ PORTABLE void stream_chunk(coding c, int rows, const decoder *d, const uint8_t *
     x = opaque(x + (int64_t)chunk * chunk_steps(c) * 4);
     EACH(cell, chunk_cells(c)) {
         words loaded[4], steps[4];
-        load_chunk_cell(c, d, cells, chunk, cell, loaded);
+        load_chunk_cell(c, cells, chunk, cell, loaded);
         EACH(word, 4)
             EACH(part, word_parts(c)) {
                 decode_part(c, d, loaded[word], part, zeros, steps);
@@ -35,7 +35,8 @@ PORTABLE void stream_chunk(coding c, int rows, const decoder *d, const uint8_t *
 
 PORTABLE void stream_floats(coding c, int rows, const layout *l, const decoder *d,
                             const uint8_t *block, int first_row, const uint8_t *x, words *totals) {
-    const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
+    nibble_buffer buffer;
+    const uint8_t *cells = find_cells(c, d, block, first_row, buffer);
     for (int group = 0, chunk = 0; chunk < BLOCK_CHUNKS; group++) {
         floats zeros = {0};
         if (c.values == VALUES_UNIFORM) zeros = load_zeros(l, block, group, first_row);
