@@ -26,21 +26,28 @@ wgmma-scaled     sm_90 fp8-b128       wgmma-m1??-*-k1          2'
 kinds=$any_card
 if "$command" info | grep -q sm_90a; then kinds+=$hopper; fi
 
+# One warning of racecheck's is false: docs/architecture.md explains it.
+is_clean() {
+    grep -q 'all [1-9].* passed' "$1" && grep -q 'SUMMARY.*[ (]0 errors' "$1" &&
+        ! grep 'Race reported' "$1" | grep -qv 'Warning: .* between Write access at barrier_init'
+}
+
 run() {
     local tool=$1 name=$2 arch=$3 scheme=$4 pattern=$5 trial=$6 verdict=passed
+    local log=$logs/$tool-$name.txt
     # Ragged edges; a ring that wraps; and, unless a CTA has one tile anyway, several tiles a CTA.
     local shapes=(--shape 67x136x300 --shape 9x72x4096)
     if [[ $pattern != *-k[24] ]]; then shapes+=(--shape 9x40008x128); fi
+    if [ "$tool" = racecheck ]; then export NIBBLEMM_RACECHECK=1; fi
     # shellcheck disable=SC2086
-    ${SANITIZER_PREFIX:-} compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 8 \
-        --show-backtrace device "$command" check --device cuda --arch "$arch" --scheme "$scheme" \
-        --config "$pattern" --shard "$trial/100000" "${shapes[@]}" --no-margins --timeout 0 \
-        >"$logs/$tool-$name.txt" 2>&1 && grep -q 'all [1-9].* passed' "$logs/$tool-$name.txt" ||
-        verdict=FAILED
+    ${SANITIZER_PREFIX:-} compute-sanitizer --tool "$tool" --print-limit 200 --show-backtrace device \
+        "$command" check --device cuda --arch "$arch" --scheme "$scheme" --config "$pattern" \
+        --shard "$trial/100000" "${shapes[@]}" --no-margins --timeout 0 >"$log" 2>&1 &&
+        is_clean "$log" || verdict=FAILED
     echo "$verdict $tool $name"
     [ $verdict = passed ]
 }
-export -f run
+export -f run is_clean
 
 mkdir -p "$logs"
 for tool in memcheck synccheck racecheck; do sed -n "s/^./$tool &/p" <<<"$kinds"; done |

@@ -123,6 +123,7 @@ static nmm_status read_output(void *program, int (*size_of)(void *, size_t *),
 }
 
 static bool wants_line_info(void) { return setting("NIBBLEMM_LINE_INFO") != NULL; }
+static bool is_for_racecheck(void) { return setting("NIBBLEMM_RACECHECK") != NULL; }
 
 nmm_status compile_recipe(const char *recipe, int sm, blob *cubin, char **log) {
     TRY(load_nvrtc());
@@ -132,10 +133,11 @@ nmm_status compile_recipe(const char *recipe, int sm, blob *cubin, char **log) {
         return NO_MEMORY("NVRTC");
     char arch[32];
     (void)snprintf(arch, sizeof arch, "-arch=sm_%d%s", sm, sm == 90 ? "a" : "");
-    const char *options[6] = {arch, "-std=c++17", "--fmad=false", "-w"};
+    const char *options[7] = {arch, "-std=c++17", "--fmad=false", "-w"};
     int count = 4;
     if (log) options[count++] = "-Xptxas=-v";
     if (wants_line_info()) options[count++] = "-lineinfo";
+    if (is_for_racecheck()) options[count++] = "-DFOR_RACECHECK";
     int result = nvrtc.compile(program, count, options);
     blob report;
     nmm_status status = read_output(program, nvrtc.log_size, nvrtc.log, &report);
@@ -152,9 +154,10 @@ nmm_status compile_recipe(const char *recipe, int sm, blob *cubin, char **log) {
 }
 
 static void make_key(const char *recipe, int sm, int major, int minor, char key[KEY_BYTES]) {
-    (void)snprintf(key, KEY_BYTES, "nibblemm %s, sources %s, NVRTC %d.%d, sm_%d%s\n%s",
+    (void)snprintf(key, KEY_BYTES, "nibblemm %s, sources %s, NVRTC %d.%d, sm_%d%s%s\n%s",
                    nmm_version(), embedded_digest, major, minor, sm,
-                   wants_line_info() ? ", line info" : "", recipe);
+                   wants_line_info() ? ", line info" : "", is_for_racecheck() ? ", racecheck" : "",
+                   recipe);
 }
 
 /* What any release of NVRTC that the driver takes has compiled, such as a bundle's kernel. */

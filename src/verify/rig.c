@@ -64,7 +64,9 @@ static nmm_status map_between_guards(region *g, size_t offset) {
 static nmm_status take_device_memory(rig *r, region *g, size_t offset) {
     /* No better aligned than callers must be. */
     g->before = (r->bare ? 0 : MARGIN + NMM_ALIGNMENT) + offset;
-    g->after = r->bare ? 0 : MARGIN;
+    /* memcheck takes a cp.async of part of an aligned piece for a read of all of it. */
+    size_t rest_of_piece = offset ? 0 : rounded(g->operand, NMM_ALIGNMENT) - g->operand;
+    g->after = r->bare ? rest_of_piece : MARGIN;
     size_t bytes = rounded(region_bytes(g), MARGIN);
     if (r->bare || r->arena_used + bytes > ARENA_BYTES) {
         TRY(nmm_allocate(r->device, region_bytes(g), &g->owned));

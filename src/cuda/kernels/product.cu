@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS)
             const __grid_constant__ tensor_map y_map) {
     int warp = warp_id();
     if (warp == 0 && elected()) init_barriers(FULL_AT, LOADER_ARRIVALS + FEEDER_THREADS);
-    if (warp == 1 && elected()) init_barriers(EMPTY_AT, CONSUMER_WARPS);
+    if (warp == 1 && elected()) init_barriers(EMPTY_AT, CONSUMER_ARRIVALS);
     if (warp == 2 && elected()) init_writer(p);
     if (warp == CONSUMER_WARPS && elected()) prefetch_operands(p, &x_map);
     publish_barriers();

@@ -13,7 +13,7 @@
 INLINE uint32_t written_barrier(int stage) { return WRITER_BARRIERS_AT + 8 * stage; }
 
 INLINE void init_writer(const product_arguments &) {
-    init_barriers(WRITER_BARRIERS_AT, CONSUMER_WARPS);
+    init_barriers(WRITER_BARRIERS_AT, CONSUMER_ARRIVALS);
 }
 INLINE void start_writer() {}
 INLINE void stop_writer(bool) {}
@@ -84,7 +84,7 @@ INLINE void serve_writer(const product_arguments &p, const tensor_map *y_map) {
                                 stage_offset(c) + i * SHEET_BYTES);
             }
             await_sheets_read();
-            barrier_arrive_many(empty_barrier(c.stage), CONSUMER_WARPS);
+            barrier_arrive_many(empty_barrier(c.stage), CONSUMER_ARRIVALS);
             advance(c, p);
         }
     }
