@@ -39,7 +39,7 @@ ${CC:-cc} -include "$header" "$work/print.c" -o "$work/print"
 
 if [ "${1:-}" = --print ]; then
     "$work/print"
-elif "$work/print" | diff "$here/interface.txt" - | grep '^<'; then
+elif ! "$work/print" | diff "$here/interface.txt" -; then
     echo "If lines were only added: sh tests/c/test_interface.sh --print >tests/c/interface.txt"
     exit 1
 fi
