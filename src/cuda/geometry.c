@@ -68,8 +68,7 @@ static bool fit_threads(const target *t, const problem *p, geometry *g) {
     bool may_lend = s->path == PATH_WGMMA && consumers == 2 * GROUP_THREADS && s->ctas == 1;
     g->lends_registers = may_lend && needed > 144;
     if (g->lends_registers) g->threads = consumers + GROUP_THREADS;
-    return needed <=
-           (g->lends_registers ? LENT_REGISTERS + 16 : registers_for(g->threads, s->ctas));
+    return needed <= (g->lends_registers ? LENT_REGISTERS : registers_for(g->threads, s->ctas));
 }
 
 static bool fit_shared_memory(const target *t, const layout *l, geometry *g) {
