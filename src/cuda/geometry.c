@@ -47,6 +47,7 @@ static int registers_needed(const problem *p, const geometry *g) {
     /* For a large tile, the assembler loads and decodes far ahead of mma.sync. */
     if (s->path != PATH_WGMMA && s->strips * s->m >= 128) fragments *= 3;
     int side_values = s->strips * (l->group ? 2 : 4) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
+    if (g->scales_sums && at_once > 1) side_values += 4 * (l->block_groups / 2);
     int table = g->decoder == DECODE_TABLE_REGISTERS ? 8 : 0;
     int block_scales = feeds_scales(l) ? s->m / 4 : 0; /* of X, one for each row */
     return sums + fragments + side_values + table + block_scales + WORKING_REGISTERS;
@@ -99,6 +100,8 @@ bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, 
     g->decoder = decoder_for(&p->layout, g->mma_dtype, v.register_table);
     g->writer = writer_for(p, g);
     g->scales_sums = scales_sums(p, g);
+    /* With floating-point X that is a choice, and it takes more registers. */
+    if (!p->layout.x_codes && !fit_threads(t, p, g)) g->scales_sums = false;
     g->reads_codes = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT && p->layout.bits == 8;
     g->run = g->mma_dtype == DTYPE_I4 ? 2 : 1; /* a group takes whole sheets */
     g->tile_blocks = shape.groups_n * shape.strips;

@@ -17,6 +17,7 @@ INLINE void fill_ring(const product_arguments &p, const tensor_map *x_map, bool 
     cursor c = {};
     EACH_TILE(index, p) {
         tile t = locate_tile(p, index);
+        KEEP_ROLLED
         for (int block = first_block(p); block < end_block(p); block += STAGE_BLOCKS) {
             if (feeds) {
                 feed_stage(p, c, t, block);
