@@ -36,9 +36,6 @@ static nmm_status load_kernels(nmm_context *context, kernel *k) {
     rows_kind kind = pass_kind(p, k->geometry.mma_dtype);
     k->always_passes = kind.from_dtype != kind.to_dtype || kind.x_codes || kind.hadamard ||
                        kind.gathers || kind.code_form != CODES_PLAIN;
-    /* cp.async could stop inside a row's last piece, but compute-sanitizer counts all 16 bytes. */
-    k->always_passes |=
-        k->geometry.tiling.path == PATH_AMPERE && p->format.k * dtype_bits(kind.to_dtype) % 128;
     if (!k->always_passes && p->flags & NMM_ALIGNED_X) return NMM_OK;
     return load_rows_kernel(context, &kind, p->format.k, &k->pass);
 }
