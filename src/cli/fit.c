@@ -10,9 +10,9 @@
 #include "core/text.h"
 #include "fit/writers.h"
 
-#define DEFAULT_TOLERANCE 0.5 /* percent */
+#define DEFAULT_TOLERANCE 0.25 /* percent */
 #define DEFAULT_CONFIGS 24
-#define DEFAULT_LEAVES 12
+#define DEFAULT_LEAVES 4
 
 /* Such as "h100-80gb-hbm3-sm_90a-w4a8". */
 static void append_stem(text *path, const tree *t) {

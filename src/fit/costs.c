@@ -3,6 +3,9 @@
 #define RIDGE 1e-5 /* some terms are equal over some samples */
 #define MOST_RESIDENTS 4
 
+/* Those that are tried. An H100 places clusters of four on about 120 of its 132 SMs. */
+static const double reaches[] = {1, 0.92};
+
 /* A config's cost matters most where it is close to winning. */
 void add_option(evidence *e, const sample *s, const option *o) {
     double closeness = s->best / o->microseconds, weight = closeness * closeness, x[TERMS];
@@ -70,37 +73,56 @@ double solve_cost(const evidence *e, cost *c) {
     return errors;
 }
 
-static void set_terms(const dataset *d, sample_set samples, const tree *t, int residents) {
+/* With no `tried`, by each entry's own occupancy. */
+static void set_terms(const dataset *d, sample_set samples, const tree *t, const occupancy *tried) {
     for (int i = 0; i < samples.count; i++) {
         const sample *s = samples.items[i];
         for (option *o = s->options; o < s->options + s->count; o++)
             cost_terms(s->extent, &d->configs[o->entry],
-                       residents ? residents : t->entries[o->entry].residents, o->terms);
+                       tried ? *tried : t->entries[o->entry].occupancy, o->terms);
     }
 }
 
-void fit_entries(const dataset *d, sample_set samples, tree *t) {
-    double least[MAX_CONFIGS];
-    t->entry_count = d->config_count;
+/* Each config's entry at one reach, with the residents that fit best, and its errors. */
+static void fit_at_reach(const dataset *d, sample_set samples, double reach, tree_entry *entries,
+                         double *least) {
     for (int residents = 1; residents <= MOST_RESIDENTS; residents++) {
         void *mark = temporary_mark();
+        occupancy tried = {residents, reach};
         evidence *all = temporary((size_t)d->config_count, sizeof *all);
-        set_terms(d, samples, t, residents);
+        set_terms(d, samples, NULL, &tried);
         for (int i = 0; i < samples.count; i++) {
             const sample *s = samples.items[i];
             for (int j = 0; j < s->count; j++)
                 add_option(&all[s->options[j].entry], s, &s->options[j]);
         }
         for (int i = 0; i < d->config_count; i++) {
-            tree_entry e = {.residents = residents, .cost.entry = i};
+            tree_entry e = {.occupancy = tried, .cost.entry = i};
             double errors = solve_cost(&all[i], &e.cost);
             if (residents > 1 && errors >= least[i]) continue;
             /* With no name, a config that these samples never ran is unknown to the tree. */
             if (all[i].weight > 0) memcpy(e.name, d->configs[i].name, sizeof e.name);
-            t->entries[i] = e;
+            entries[i] = e;
             least[i] = errors;
         }
         temporary_release(mark);
     }
-    set_terms(d, samples, t, 0);
+}
+
+/* Few shapes lie between two reaches, so the configs that split K alike decide on theirs together.
+ */
+void fit_entries(const dataset *d, sample_set samples, tree *t) {
+    tree_entry *entries = temporary(MAX_CONFIGS, sizeof *entries);
+    double errors[MAX_CONFIGS] = {0}, least[MAX_CONFIGS] = {0};
+    t->entry_count = d->config_count;
+    for (int r = 0; r < COUNT_OF(reaches); r++) {
+        fit_at_reach(d, samples, reaches[r], entries, errors);
+        for (int i = 0; i < d->config_count; i++) {
+            double shared = 0;
+            for (int j = 0; j < d->config_count; j++)
+                if (d->configs[j].split_k == d->configs[i].split_k) shared += errors[j];
+            if (!r || shared < least[i]) t->entries[i] = entries[i], least[i] = shared;
+        }
+    }
+    set_terms(d, samples, t, NULL);
 }

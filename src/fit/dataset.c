@@ -2,9 +2,10 @@
 
 #include "core/choose.h"
 
-/* The loss is the time lost as a logarithm, so that every shape counts alike, and its square, so
+/* The loss is the time lost as a logarithm, so that every shape counts alike, and its powers, so
  * that one large miss costs more than many small ones. */
 #define SQUARE_WEIGHT 8
+#define CUBE_WEIGHT 200
 
 bool same_device(const sweep_setup *a, const sweep_setup *b) {
     return !strcmp(a->model, b->model) && !strcmp(a->arch, b->arch) &&
@@ -41,6 +42,15 @@ static nmm_status gather_configs(const sweep_rows *rows, dataset *d) {
     return NMM_OK;
 }
 
+static void score_options(sample *s) {
+    s->best = INFINITY;
+    for (int i = 0; i < s->count; i++) s->best = fmin(s->best, s->options[i].microseconds);
+    for (int i = 0; i < s->count; i++) {
+        double lost = log(s->options[i].microseconds / s->best);
+        s->options[i].loss = lost * (1 + lost * (SQUARE_WEIGHT + lost * CUBE_WEIGHT));
+    }
+}
+
 /* `rows` are those of one scheme and shape, in order of their configs' names. */
 static void gather_sample(dataset *d, sweep_rows rows) {
     shape size = rows.items->size;
@@ -48,8 +58,7 @@ static void gather_sample(dataset *d, sweep_rows rows) {
         .scheme = rows.items->scheme,
         .size = size,
         .extent = {(double)m_bucket(size.m), (double)size.n, (double)size.k, d->setup->processors},
-        .options = temporary((size_t)rows.count, sizeof(option)),
-        .best = INFINITY};
+        .options = temporary((size_t)rows.count, sizeof(option))};
     int repeats = 0;
     for (const sweep_row *row = rows.items; row < rows.items + rows.count; row++) {
         int entry =
@@ -60,11 +69,7 @@ static void gather_sample(dataset *d, sweep_rows rows) {
         o->entry = entry;
         o->microseconds += (row->microseconds - o->microseconds) / ++repeats;
     }
-    for (int i = 0; i < s.count; i++) s.best = fmin(s.best, s.options[i].microseconds);
-    for (int i = 0; i < s.count; i++) {
-        double lost = log(s.options[i].microseconds / s.best);
-        s.options[i].loss = lost + SQUARE_WEIGHT * lost * lost;
-    }
+    score_options(&s);
     if (s.count) d->samples[d->sample_count++] = s;
 }
 

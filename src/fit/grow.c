@@ -6,14 +6,13 @@
 
 #include "fit/costs.h"
 
-#define FEWEST_IN_LEAF 24
-#define THRESHOLDS 12     /* tried for each feature */
-#define UNPICKED_LOSS 3.0 /* so that the picks cover the leaf */
+#define FEWEST_IN_LEAF 40
+#define THRESHOLDS 12 /* tried for each feature */
 /* A leaf's costs lean on its parent's samples, which count for this many of its own. */
-#define INHERITED_WEIGHT 3.0
-/* The loss that a further pick or leaf must save; less is taken for noise. */
-#define LEAST_PICK_GAIN 0.01
-#define LEAST_SPLIT_GAIN 0.05
+#define INHERITED_WEIGHT 10.0
+/* A leaf has a cost of its own for each config that comes this close to the best there. */
+#define CONTENDER_RATIO 1.1
+#define LEAST_SPLIT_GAIN 0.2 /* less loss is taken for noise */
 
 typedef struct branch {
     sample_set samples;
@@ -28,50 +27,15 @@ typedef struct split {
     double threshold, gain;
 } split;
 
-/* What the picks so far do at a sample. */
-typedef struct outcome {
-    double cost, loss;
-} outcome;
-
-/* Where no pick suits, the library takes the cheapest entry, and a kept one if it can. */
-static double fallback_loss(const tree *t, const sample *s) {
-    double least[2] = {INFINITY, INFINITY}, loss[2] = {0, 0};
+/* As tree_choose() would, with `costs` for each entry. */
+static double loss_at(const tree *t, const cost *costs, const sample *s) {
+    double least = INFINITY, loss = 0;
     for (const option *o = s->options; o < s->options + s->count; o++) {
-        const tree_entry *e = &t->entries[o->entry];
-        double estimate = cost_of(&e->cost, o->terms);
-        if (estimate < least[e->kept]) least[e->kept] = estimate, loss[e->kept] = o->loss;
+        double estimate =
+            cost_of(&costs[o->entry], o->terms) * (t->entries[o->entry].kept ? 1 : SPARE_HANDICAP);
+        if (estimate < least) least = estimate, loss = o->loss;
     }
-    return loss[least[1] < INFINITY];
-}
-
-/* Adds picks one by one, each time the one that saves the most. */
-static void choose_picks(const tree *t, const cost *costs, branch *b) {
-    void *mark = temporary_mark();
-    outcome *now = temporary((size_t)b->samples.count, sizeof *now);
-    for (int i = 0; i < b->samples.count; i++) now[i] = (outcome){INFINITY, UNPICKED_LOSS};
-    while (b->leaf.pick_count < MAX_PICKS) {
-        double gains[MAX_CONFIGS] = {0};
-        for (int i = 0; i < b->samples.count; i++) {
-            const sample *s = b->samples.items[i];
-            for (const option *o = s->options; o < s->options + s->count; o++)
-                if (t->entries[o->entry].kept && cost_of(&costs[o->entry], o->terms) < now[i].cost)
-                    gains[o->entry] += now[i].loss - o->loss;
-        }
-        int best = -1;
-        for (int i = 0; i < t->entry_count; i++)
-            if (t->entries[i].kept && (best < 0 || gains[i] > gains[best])) best = i;
-        if (best < 0 || (b->leaf.pick_count && gains[best] < LEAST_PICK_GAIN)) break;
-        b->leaf.picks[b->leaf.pick_count++] = costs[best];
-        for (int i = 0; i < b->samples.count; i++) {
-            const sample *s = b->samples.items[i];
-            for (const option *o = s->options; o < s->options + s->count; o++)
-                if (o->entry == best && cost_of(&costs[best], o->terms) < now[i].cost)
-                    now[i] = (outcome){cost_of(&costs[best], o->terms), o->loss};
-        }
-    }
-    for (int i = 0; i < b->samples.count; i++)
-        b->loss += now[i].cost < INFINITY ? now[i].loss : fallback_loss(t, b->samples.items[i]);
-    temporary_release(mark);
+    return loss;
 }
 
 static branch fit_branch(const tree *t, const branch *parent, sample_set samples) {
@@ -79,19 +43,26 @@ static branch fit_branch(const tree *t, const branch *parent, sample_set samples
                 .depth = parent ? parent->depth + 1 : 0,
                 .evidence = temporary((size_t)t->entry_count, sizeof(evidence)),
                 .leaf.feature = LEAF};
+    bool contends[MAX_CONFIGS] = {0};
     for (int i = 0; i < samples.count; i++) {
         const sample *s = samples.items[i];
-        for (const option *o = s->options; o < s->options + s->count; o++)
-            if (t->entries[o->entry].kept) add_option(&b.evidence[o->entry], s, o);
+        double best = best_kept(t, s) ? best_kept(t, s)->microseconds : 0;
+        for (const option *o = s->options; o < s->options + s->count; o++) {
+            if (!t->entries[o->entry].kept) continue;
+            add_option(&b.evidence[o->entry], s, o);
+            contends[o->entry] |= o->microseconds <= CONTENDER_RATIO * best;
+        }
     }
     cost costs[MAX_CONFIGS];
     for (int i = 0; i < t->entry_count; i++) {
-        if (!t->entries[i].kept) continue;
-        if (parent) add_evidence(&b.evidence[i], &parent->evidence[i], INHERITED_WEIGHT);
-        costs[i].entry = i;
+        costs[i] = t->entries[i].cost;
+        if (parent && t->entries[i].kept)
+            add_evidence(&b.evidence[i], &parent->evidence[i], INHERITED_WEIGHT);
+        if (!contends[i] || b.leaf.pick_count == MAX_PICKS) continue;
         solve_cost(&b.evidence[i], &costs[i]);
+        b.leaf.picks[b.leaf.pick_count++] = costs[i];
     }
-    choose_picks(t, costs, &b);
+    for (int i = 0; i < samples.count; i++) b.loss += loss_at(t, costs, samples.items[i]);
     return b;
 }
 

@@ -9,6 +9,8 @@ typedef struct fit_rules {
     int most_configs, most_leaves;
 } fit_rules;
 
+/* NULL if no kept config was measured there. */
+const option *best_kept(const tree *t, const sample *s);
 /* Marks as kept the few entries that cover the samples. Returns the share of time that is lost. */
 double prune_entries(sample_set samples, fit_rules rules, tree *t);
 /* Fits all of `t`, and returns what pruning lost. There is at least one sample. */

@@ -3,7 +3,7 @@
 #define UNCOVERED_LOSS 10.0 /* of a sample that no kept config suits */
 #define SWAP_ROUNDS 2
 
-static const option *best_kept(const tree *t, const sample *s) {
+const option *best_kept(const tree *t, const sample *s) {
     const option *best = NULL;
     for (const option *o = s->options; o < s->options + s->count; o++)
         if (t->entries[o->entry].kept && (!best || o->loss < best->loss)) best = o;

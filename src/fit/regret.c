@@ -62,6 +62,7 @@ regret regret_of(const fitting *f, bool blind) {
         if (ratio > r.worst) r.worst = ratio, r.worst_at = &f->data->samples[i];
         logs += log(ratio);
         r.count++;
+        r.far_behind += ratio > FAR_BEHIND;
     }
     r.mean = r.count ? exp(logs / r.count) : NAN;
     return r;

@@ -4,6 +4,8 @@
 
 #include "fit/grow.h"
 
+#define FAR_BEHIND 1.25
+
 typedef struct verdict {
     bool held_out;
     /* The fitted tree's; and that of a tree that never saw the sample's N and K, or NULL. */
@@ -11,8 +13,8 @@ typedef struct verdict {
 } verdict;
 
 typedef struct regret {
-    int count;
-    double mean, worst; /* time over the best time: the geometric mean, and the largest */
+    int count, far_behind; /* over FAR_BEHIND */
+    double mean, worst;    /* time over the best time: the geometric mean, and the largest */
     const sample *worst_at;
 } regret;
 

@@ -3,6 +3,8 @@
 #define WRITE_FACT(name, formula) "    double " #name " = " #formula ";\n"
 #define WRITE_TERM(name, formula) "    cost += w." #name " * (" #formula ");\n"
 #define WRITE_MEMBER(name, formula) "    float " #name ";\n"
+#define QUOTE(value) #value
+#define TEXT_OF(value) QUOTE(value)
 #define TERM_NAME(name, formula) #name,
 #define FORMULA_TEXT(name, formula) #formula,
 
@@ -12,7 +14,8 @@ static const char preamble[] =
     "\n"
     "typedef struct config {\n"
     "    const char *name;\n"
-    "    double tile_m, tile_n, tile_k, split_k, residents;\n"
+    "    int id;\n"
+    "    double tile_m, tile_n, tile_k, split_k, residents, reach;\n"
     "} config;\n"
     "\n"
     "/* Microseconds for each term of a cost. */\n"
@@ -22,22 +25,26 @@ static const char preamble[] =
     "    double m, n, k, sms;\n"
     "    int (*suits)(const char *name);\n"
     "    const char *best;\n"
-    "    double least;\n"
+    "    double least, handicap;\n"
+    "    char offered[" TEXT_OF(MAX_CONFIGS) "];\n"
     "} search;\n"
     "\n"
+    "/* Only a config's first offer counts. */\n"
     "static void offer(search *s, config c, weights w) {\n"
-    "    double m = s->m, n = s->n, k = s->k, sms = s->sms, residents = c.residents;\n"
+    "    if (s->offered[c.id]++) return;\n"
+    "    double m = s->m, n = s->n, k = s->k, sms = s->sms, residents = c.residents, reach = c.reach;\n"
     "    double tile_m = c.tile_m, tile_n = c.tile_n, tile_k = c.tile_k, split_k = c.split_k;\n"
     COST_FACTS(WRITE_FACT)
     "    double cost = 0;\n"
     COST_TERMS(WRITE_TERM)
+    "    cost *= s->handicap;\n"
     "    if (s->suits(c.name) && (!s->best || cost < s->least)) s->best = c.name, s->least = cost;\n"
     "}\n\n";
 
 static const char opening[] =
     "\n/* `m` is the end of M's bucket. `suits` says whether nmm_list_configs names a config. */\n"
     "const char *choose_config(double m, double n, double k, double sms, int (*suits)(const char *)) {\n"
-    "    search s = {m, n, k, sms, suits, 0, 0};\n";
+    "    search s = {m, n, k, sms, suits, 0, 0, 1, {0}};\n";
 // clang-format on
 
 static void write_identifier(FILE *to, const tree *t, int entry) {
@@ -67,6 +74,11 @@ static void write_node(FILE *to, const tree *t, const tree_node *node, int inden
     fprintf(to, "%*s}\n", indent, "");
 }
 
+static void write_offers(FILE *to, const tree *t, bool kept) {
+    for (const tree_entry *e = t->entries; e < t->entries + t->entry_count; e++)
+        if (*e->name && e->kept == kept) write_offer(to, t, &e->cost, 4);
+}
+
 void write_c(FILE *to, const fitting *f) {
     const tree *t = &f->tree;
     fprintf(to, "/* A tree for %s on %s, written by nibblemm fit.\n", t->schemes[0], t->arch);
@@ -77,18 +89,16 @@ void write_c(FILE *to, const fitting *f) {
         if (!*t->entries[i].name) continue;
         fputs("static const config ", to);
         write_identifier(to, t, i);
-        fprintf(to, " = {\"%s\", %d, %d, %d, %d, %d};\n", c->name, c->tile_m, c->tile_n, c->tile_k,
-                c->split_k, t->entries[i].residents);
+        fprintf(to, " = {\"%s\", %d, %d, %d, %d, %d, %d, %g};\n", c->name, i, c->tile_m, c->tile_n,
+                c->tile_k, c->split_k, t->entries[i].occupancy.residents,
+                t->entries[i].occupancy.reach);
     }
     fputs(opening, to);
     write_node(to, t, t->nodes, 4);
-    for (int kept = 1; kept >= 0; kept--) {
-        fprintf(to,
-                "    if (s.best) return s.best;\n\n    /* None of those suits: the configs that "
-                "pruning %s. */\n",
-                kept ? "kept" : "dropped");
-        for (const tree_entry *e = t->entries; e < t->entries + t->entry_count; e++)
-            if (*e->name && e->kept == kept) write_offer(to, t, &e->cost, 4);
-    }
+    fputs("\n    /* The configs that were kept, at their costs over all shapes. */\n", to);
+    write_offers(to, t, true);
+    fputs("    /* Those that pruning dropped. */\n    s.handicap = " TEXT_OF(SPARE_HANDICAP) ";\n",
+          to);
+    write_offers(to, t, false);
     fputs("    return s.best;\n}\n", to);
 }

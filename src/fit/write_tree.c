@@ -7,9 +7,9 @@ void write_regret(FILE *to, const char *prefix, const fitting *f, bool blind) {
     else
         fprintf(to,
                 "%s%s: %d shapes, %.1f%% behind the best in geometric mean, %.1f%% at worst "
-                "(" SHAPE_FORMAT ")\n",
+                "(" SHAPE_FORMAT "), %d over 25%%\n",
                 prefix, title, r.count, 100 * (r.mean - 1), 100 * (r.worst - 1),
-                SHAPE_PARTS(r.worst_at->size));
+                SHAPE_PARTS(r.worst_at->size), r.far_behind);
 }
 
 void write_summary(FILE *to, const char *prefix, const fitting *f) {
@@ -18,6 +18,12 @@ void write_summary(FILE *to, const char *prefix, const fitting *f) {
     for (int i = 0; i < t->entry_count; i++) kept += t->entries[i].kept;
     fprintf(to, "%skept %d of %d configs, which loses %.1f%%; leaves: %d\n", prefix, kept,
             t->entry_count, 100 * f->pruning_loss, (t->node_count + 1) / 2);
+    int spares = 0;
+    for (int i = 0; i < f->data->sample_count; i++)
+        spares += f->verdicts[i].pick && !t->entries[f->verdicts[i].pick->entry].kept;
+    if (spares)
+        fprintf(to, "%sa spare config steps in at %d of %d shapes\n", prefix, spares,
+                f->data->sample_count);
     if (f->data->faulty)
         fprintf(to, "%sleft out, as they failed at some shape: %d configs\n", prefix,
                 f->data->faulty);
@@ -46,7 +52,8 @@ static void write_node(FILE *to, const tree *t, const tree_node *node, int inden
 static void write_entries(FILE *to, const tree *t, bool kept) {
     for (const tree_entry *e = t->entries; e < t->entries + t->entry_count; e++) {
         if (!*e->name || e->kept != kept) continue;
-        fprintf(to, "%s %s %d", kept ? "kept" : "spare", e->name, e->residents);
+        fprintf(to, "%s %s %d %g", kept ? "kept" : "spare", e->name, e->occupancy.residents,
+                e->occupancy.reach);
         write_weights(to, &e->cost);
     }
 }

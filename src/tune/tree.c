@@ -10,7 +10,8 @@ double feature_value(int feature, extent size) {
     return (const double[]){TREE_FEATURES(FORMULA)}[feature];
 }
 
-void cost_terms(extent size, const config *c, int residents, double terms[TERMS]) {
+void cost_terms(extent size, const config *c, occupancy o, double terms[TERMS]) {
+    double residents = o.residents, reach = o.reach;
     double m = size.m, n = size.n, k = size.k, sms = size.sms;
     double tile_m = c->tile_m, tile_n = c->tile_n, tile_k = c->tile_k, split_k = c->split_k;
 #define DEFINE_FACT(name, formula) double name = (formula);
@@ -33,52 +34,43 @@ static const tree_node *find_leaf(const tree *t, extent size) {
     return node;
 }
 
-/* Configs compare by tier, and then by cost. */
-typedef struct standing {
-    enum { PICKED, KEPT, SPARE, UNKNOWN } tier;
-    double microseconds;
-} standing;
-
-static bool is_ahead(standing a, standing b) {
-    return a.tier != b.tier ? a.tier < b.tier : a.microseconds < b.microseconds;
-}
-
-static standing standing_of(const tree *t, const tree_node *leaf, extent size, const config *c) {
+/* Infinite for a config that the tree does not know. */
+static double estimate(const tree *t, const tree_node *leaf, extent size, const config *c,
+                       double spare_handicap) {
     const tree_entry *e = t->entries, *end = e + t->entry_count;
     while (e < end && strcmp(e->name, c->name) != 0) e++;
-    if (e == end) return (standing){UNKNOWN, 0};
+    if (e == end) return INFINITY;
     double terms[TERMS];
-    cost_terms(size, c, e->residents, terms);
+    cost_terms(size, c, e->occupancy, terms);
     for (const cost *pick = leaf->picks; pick < leaf->picks + leaf->pick_count; pick++)
-        if (pick->entry == e - t->entries) return (standing){PICKED, cost_of(pick, terms)};
-    return (standing){e->kept ? KEPT : SPARE, cost_of(&e->cost, terms)};
+        if (pick->entry == e->cost.entry) return cost_of(pick, terms);
+    return cost_of(&e->cost, terms) * (e->kept ? 1 : spare_handicap);
 }
 
 int tree_choose(const tree *t, extent size, const config *configs, int count) {
     const tree_node *leaf = find_leaf(t, size);
-    standing lead = {UNKNOWN, 0};
+    double least = INFINITY;
     int chosen = -1;
     for (int i = 0; i < count; i++) {
         if (!configs[i].suits_m) continue;
-        standing s = standing_of(t, leaf, size, &configs[i]);
-        if (is_ahead(s, lead)) lead = s, chosen = i;
+        double microseconds = estimate(t, leaf, size, &configs[i], SPARE_HANDICAP);
+        if (microseconds < least) least = microseconds, chosen = i;
     }
     return chosen;
 }
 
 void tree_rank(const tree *t, extent size, config *configs, int count) {
-    static const tree_node no_picks;
-    standing standings[MAX_CONFIGS];
+    const tree_node *leaf = find_leaf(t, size);
+    double estimates[MAX_CONFIGS];
     for (int i = 0; i < count; i++) {
         config c = configs[i];
-        standing s = standing_of(t, &no_picks, size, &c);
-        if (s.tier == SPARE) s.tier = KEPT;
+        double microseconds = estimate(t, leaf, size, &c, 1);
         int at = i;
-        for (; at > 0 && is_ahead(s, standings[at - 1]); at--) {
-            standings[at] = standings[at - 1];
+        for (; at > 0 && microseconds < estimates[at - 1]; at--) {
+            estimates[at] = estimates[at - 1];
             configs[at] = configs[at - 1];
         }
-        standings[at] = s;
+        estimates[at] = microseconds;
         configs[at] = c;
     }
 }

@@ -6,36 +6,39 @@
 
 #include "core/backend.h"
 
+// clang-format off
 /* X(name, formula), in the members of an extent. The formulas are also written out as C. */
-#define TREE_FEATURES(X)                                                                           \
-    X(m, m)                                                                                        \
-    X(n, n)                                                                                        \
-    X(k, k)                                                                                        \
-    X(strips_per_sm, ceil(n / 64) / sms)                                                           \
-    X(tiles_per_sm, ceil(m / 128) * ceil(n / 128) / sms)                                           \
-    X(weights_per_sm, n *k / sms)                                                                  \
-    X(work_per_sm, m *n *k / sms)
+#define TREE_FEATURES(X) \
+    X(m, m) \
+    X(n, n) \
+    X(k, k) \
+    X(strips_per_sm, ceil(n / 64) / sms) \
+    X(tiles_per_sm, ceil(m / 128) * ceil(n / 128) / sms) \
+    X(weights_per_sm, n * k / sms) \
+    X(work_per_sm, m * n * k / sms)
 
-/* These may also use a config's tile_m, tile_n, tile_k and split_k, and its residents. */
-#define COST_FACTS(X)                                                                              \
-    X(jobs, ceil(m / tile_m) * ceil(n / tile_n) * split_k)                                         \
-    X(depth, ceil(k / split_k / tile_k) * tile_k / 1024)                                           \
-    X(share, jobs / sms)                                                                           \
-    X(load, ceil(share))                                                                           \
+/* These may also use a config's tile_m, tile_n, tile_k and split_k, and its occupancy. */
+#define COST_FACTS(X) \
+    X(jobs, ceil(m / tile_m) * ceil(n / tile_n) * split_k) \
+    X(depth, ceil(k / split_k / tile_k) * tile_k / 1024) \
+    X(share, jobs / (sms * reach)) \
+    X(load, ceil(share)) \
     X(waves, ceil(share / residents))
 
-#define COST_TERMS(X)                                                                              \
-    X(fixed, 1)                                                                                    \
-    X(waves, waves)                                                                                \
-    X(load, load)                                                                                  \
-    X(deep_waves, depth *waves)                                                                    \
-    X(deep_load, depth *load)                                                                      \
-    X(deep_three_quarters, depth *fmax(share, 0.75 * load))                                        \
-    X(deep_half, depth *fmax(share, 0.5 * load))                                                   \
-    X(deep_share, depth *share)                                                                    \
-    X(weights, n *k / sms / 65536)                                                                 \
-    X(inputs, m *k / sms / 65536)                                                                  \
-    X(outputs, m *n / sms / 65536)
+#define COST_TERMS(X) \
+    X(fixed, 1) \
+    X(waves, waves) \
+    X(load, load) \
+    X(deep_waves, depth * waves) \
+    X(deep_load, depth * load) \
+    X(deep_three_quarters, depth * fmax(share, 0.75 * load)) \
+    X(deep_half, depth * fmax(share, 0.5 * load)) \
+    X(deep_share, depth * share) \
+    X(weights, n * k / sms / 65536) \
+    X(inputs, m * k / sms / 65536) \
+    X(outputs, m * n / sms / 65536) \
+    X(work, m * n * k / sms / 16777216)
+// clang-format on
 
 #define FEATURE_ID(name, formula) FEATURE_##name,
 #define TERM_ID(name, formula) TERM_##name,
@@ -46,14 +49,23 @@ enum { COST_TERMS(TERM_ID) TERMS };
 #define MAX_TREE_BYTES ((size_t)1 << 20)
 #define MAX_TREE_LINE 1024
 #define MAX_TREE_DEPTH 16
-#define MAX_LEAVES 64
-#define MAX_PICKS 8 /* in a leaf */
+#define MAX_LEAVES 32
+#define MAX_PICKS 24 /* in a leaf */
 #define MAX_RESIDENTS 32
 #define MAX_TREE_SCHEMES 16
+
+/* A config that pruning dropped is chosen only where every kept one costs this many times as much.
+ * That is rare, but no two dozen configs cover every way in which tiles just fill a wave. */
+#define SPARE_HANDICAP 1.2
 
 typedef struct extent {
     double m, n, k, sms;
 } extent;
+
+typedef struct occupancy {
+    int residents; /* tiles that an SM works on at once */
+    double reach;  /* the share of the SMs that it can use; clusters leave some idle */
+} occupancy;
 
 /* Microseconds for each term. */
 typedef struct cost {
@@ -64,8 +76,8 @@ typedef struct cost {
 /* A config that was measured, with its cost over all shapes. */
 typedef struct tree_entry {
     char name[NMM_NAME_BYTES];
-    bool kept;     /* it survived pruning; the others only help to rank candidates */
-    int residents; /* tiles that a processor works on at once */
+    bool kept; /* it survived pruning */
+    occupancy occupancy;
     cost cost;
 } tree_entry;
 
@@ -90,11 +102,11 @@ typedef struct tree {
 extern const char *const feature_names[FEATURES];
 
 double feature_value(int feature, extent size);
-void cost_terms(extent size, const config *c, int residents, double terms[TERMS]);
+void cost_terms(extent size, const config *c, occupancy o, double terms[TERMS]);
 double cost_of(const cost *c, const double terms[TERMS]);
 
-/* The cheapest of the leaf's configs that suit M; else of the kept ones; else of all that the tree
- * knows. An index in `configs`, or -1. */
+/* The cheapest config that suits M, by the leaf's cost where it has one. An index in `configs`, or
+ * -1 if the tree knows none. */
 int tree_choose(const tree *t, extent size, const config *configs, int count);
 /* Puts the most promising first, and those that the tree does not know last. */
 void tree_rank(const tree *t, extent size, config *configs, int count);

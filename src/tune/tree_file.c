@@ -5,6 +5,7 @@
 #include "tune/tree.h"
 
 #define SPACES " \t\r"
+#define LEAST_REACH 0.1
 #define LARGEST_NUMBER 1e30
 
 typedef struct parser {
@@ -138,7 +139,8 @@ static nmm_status read_entries(parser *p) {
         tree_entry *e = &t->entries[t->entry_count];
         *e = (tree_entry){.kept = is_at(p, "kept"), .cost.entry = t->entry_count++};
         TRY(read_name(p, e->name));
-        TRY(read_whole(p, 1, MAX_RESIDENTS, &e->residents));
+        TRY(read_whole(p, 1, MAX_RESIDENTS, &e->occupancy.residents));
+        TRY(read_number(p, LEAST_REACH, 1, &e->occupancy.reach));
         TRY(read_weights(p, &e->cost));
     }
     return NMM_OK;

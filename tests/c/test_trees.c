@@ -9,9 +9,9 @@
 
 #define HEADING                                                                                    \
     "nibblemm-tree 1\ndevice A card\narch sm_80\nprocessors 100\nflags 0\nschemes w4a8\n"
-#define FIXED(us) " " #us " 0 0 0 0 0 0 0 0 0 0\n"
-#define PER_WAVE(us) " 0 " #us " 0 0 0 0 0 0 0 0 0\n"
-#define ENTRIES "kept small 1" FIXED(5) "kept large 1" FIXED(6) "spare odd 1" FIXED(1)
+#define FIXED(us) " " #us " 0 0 0 0 0 0 0 0 0 0 0\n"
+#define PER_WAVE(us) " 0 " #us " 0 0 0 0 0 0 0 0 0 0\n"
+#define ENTRIES "kept small 1 1" FIXED(9) "kept large 1 1" FIXED(6) "spare odd 1 1" FIXED(5.5)
 
 static const char example[] = HEADING ENTRIES
     "if m <= 16 # a comment\r\n"
@@ -42,7 +42,7 @@ TEST(a_leaf_counts_waves_on_the_card_at_hand) {
     assert_int_equal(chosen(t, 16, 6401, 100), SMALL);
 }
 
-TEST(where_a_leaf_does_not_fit_the_kept_come_first) {
+TEST(where_a_leaf_does_not_fit_the_kept_have_a_lead) {
     const tree *t = parsed(example);
     for (int i = SMALL; i > UNKNOWN; i--) {
         assert_int_equal(chosen(t, 1, 64, 100), i);
@@ -50,6 +50,9 @@ TEST(where_a_leaf_does_not_fit_the_kept_come_first) {
     }
     assert_int_equal(chosen(t, 1, 64, 100), -1);
     for (int i = 0; i < COUNT_OF(configs); i++) configs[i].suits_m = true;
+    t = parsed(HEADING
+               "kept small 1 1" FIXED(9) "spare odd 1 1" FIXED(7) "pick small" FIXED(9) "end");
+    assert_int_equal(chosen(t, 1, 64, 100), ODD);
 }
 
 TEST(a_bad_tree_is_refused_by_its_line) {
@@ -58,10 +61,10 @@ TEST(a_bad_tree_is_refused_by_its_line) {
         {"nibblemm-tree 2\n", "line 1: the tree is of version 2"},
         {"nibblemm-tree 1\ndevice\narch a\nprocessors 0\n", "line 4"},
         {"nibblemm-tree 1\ndevice\narch a\nprocessors 1\nflags 0\nschemes w5\n", "w5"},
-        {HEADING "kept a 1 1 2\n", "line 7"},
-        {HEADING "kept a 1" FIXED(nan), "nan"},
-        {HEADING "kept a 1" FIXED(-1), "-1"},
-        {HEADING "kept a 1 1" FIXED(1), "follows the line's last value"},
+        {HEADING "kept a 1 1 1 2\n", "line 7"},
+        {HEADING "kept a 1 1" FIXED(nan), "nan"},
+        {HEADING "kept a 1 1" FIXED(-1), "-1"},
+        {HEADING "kept a 1 1 1" FIXED(1), "follows the line's last value"},
         {HEADING ENTRIES "pick other" FIXED(1), "no line above names \"other\""},
         {HEADING ENTRIES "if depth <= 1\n", "no feature"},
         {HEADING ENTRIES "if m > 1\n", "\"<=\""},
@@ -85,7 +88,7 @@ static void assert_too_many(const char *line, int count, const char *words) {
 TEST(a_tree_has_limits) {
     assert_too_many("if m <= 1\n", MAX_TREE_DEPTH + 1, "deep");
     assert_too_many("pick odd" FIXED(1), MAX_PICKS + 1, "picks");
-    assert_too_many("spare more 1" FIXED(1), MAX_CONFIGS, "configs");
+    assert_too_many("spare more 1 1" FIXED(1), MAX_CONFIGS, "configs");
     assert_too_many("#", MAX_TREE_LINE, "bytes long");
 }
 
@@ -117,9 +120,9 @@ TEST(each_card_and_scheme_gets_the_nearest_tree_of_its_path) {
                                     {"sm_120", "sm_80"}};
     const char *const schemes[][2] = {{"w4a8", "w4a8"},
                                       {"w4a4", "w4a8"},
-                                      {"w3a16-g32-zp", "w4a16"},
+                                      {"w3a16-g32-zp", "w3a16"},
                                       {"lut4-g256", "nf4"},
-                                      {"fp8-b128", "fp8"}};
+                                      {"fp8-b128", "fp8-b128"}};
     for (int i = 0; i < COUNT_OF(cards); i++) {
         nmm_context *card;
         assert_ok(create_offline_context(
@@ -164,7 +167,7 @@ TEST(buckets_waste_at_most_a_quarter_from_64_on) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {RUN(a_leaf_counts_waves_on_the_card_at_hand),
-                                       RUN(where_a_leaf_does_not_fit_the_kept_come_first),
+                                       RUN(where_a_leaf_does_not_fit_the_kept_have_a_lead),
                                        RUN(a_bad_tree_is_refused_by_its_line),
                                        RUN(a_tree_has_limits),
                                        RUN(shipped_trees_are_whole_and_small),
