@@ -38,7 +38,7 @@ ROUTINE void write_floats(const view *v, int64_t row, int64_t col, int count,
         if (to.dtype == DTYPE_F32) {
             store_words(data + 4 * i, bits);
         } else if (to.dtype == DTYPE_F16) {
-            words is_nan = (words)((floats)bits != (floats)bits);
+            words is_nan = (words)((integers)(bits & 0x7FFFFFFFU) > (int32_t)F32_INFINITY_BITS);
             store_f16(data + 2 * i, (floats)select_lanes(is_nan, is_nan >> 1, bits));
         } else {
             ACROSS(lane, LANES) ((uint16_t *)data)[i + lane] = float_to_bf16(from[i + lane]);

@@ -116,15 +116,15 @@ static void dequantize_block_row(const weight_job *job, const reordering *r, int
                                  int64_t first_col) {
     const layout *l = &job->layout;
     uint8_t codes[BLOCK_COLS];
-    int wide[BLOCK_COLS], columns = read_block_row(job, r, row, first_col, codes);
+    int wide[BLOCK_COLS], count = read_block_row(job, r, row, first_col, codes);
     ACROSS(i, BLOCK_COLS) wide[i] = codes[i];
     float weights[BLOCK_COLS];
-    for (int at = 0; at < columns;) {
+    for (int at = 0; at < count;) {
         group_scale g = packed_scale(l, job->packed, row, first_col + at);
         for (int end = at + scale_span(l); at < end; at += CHUNK_COLS)
             decode_chunk(l, (const float *)(job->packed + l->table_at), g, wide + at, weights + at);
     }
-    write_floats(&job->dense, row - job->first_row, first_col, columns, weights);
+    write_floats(&job->dense, row - job->first_row, first_col, count, weights);
 }
 
 ROUTINE void run_weight_rows(const weight_job *job, int64_t first, int64_t end) {
