@@ -15,6 +15,7 @@ IN_VENV := VIRTUAL_ENV='$(abspath $(VENV))' PATH='$(BIN)':"$$PATH"
 pip_install = '$(BIN)/uv' pip install --quiet --python '$(BIN)/python' \
                   --reinstall-package nibblemm $(1) || \
               '$(BIN)/pip' install --quiet --no-compile $(1)
+WITH_EXTRAS := .[test,lint]
 CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 COMPILE := MAKEFLAGS=-s cmake --build $(BUILD) --parallel $(JOBS)
 sources = $(shell find $(wildcard include src tests examples python bench) $(1))
@@ -95,5 +96,5 @@ $(VENV)/.made:
 
 $(VENV)/.package: $(VENV)/.made pyproject.toml CMakeLists.txt \
                   $(shell find include src python -type f ! -name '*.pyc')
-	$(call pip_install,'.[test,lint]')
+	$(call pip_install,'$(WITH_EXTRAS)')
 	@touch $@
