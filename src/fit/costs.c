@@ -40,7 +40,7 @@ static void solve_for(const evidence *e, const int *used, int count, double *x) 
         for (int k = 0; k < i; k++) x[i] -= root[i][k] * x[k];
         x[i] /= root[i][i];
     }
-    for (int i = count - 1; i >= 0; i--) {
+    for (int i = count; i-- > 0;) {
         for (int k = i + 1; k < count; k++) x[i] -= root[k][i] * x[k];
         x[i] /= root[i][i];
     }
