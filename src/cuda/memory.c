@@ -1,4 +1,9 @@
 /* A GPU's memory. */
+#include <errno.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
 #include "cuda/gpu.h"
 
 #define MAX_PITCH INT32_MAX
@@ -21,13 +26,23 @@ static int find_residence(const void *data, residence *r) {
     return driver.pointer_attributes(COUNT_OF(attributes), attributes, values, data);
 }
 
+/* CUDA does not know an address that a graph under capture has allocated. It lies in the driver's
+ * reserve, which is mapped, but which the host cannot read. */
+static bool is_in_reserve(const void *data) {
+    char *byte = (char *)data, *page = byte - (uintptr_t)data % (uintptr_t)getpagesize();
+    unsigned char ignored;
+    if (mincore(page, 1, &ignored) != 0) return false;
+    struct iovec to = {&ignored, 1}, from = {byte, 1};
+    return process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 && errno == EFAULT;
+}
+
 nmm_status gpu_check_memory(nmm_context *context, const char *name, const void *data) {
     const gpu *g = gpu_of(context);
     residence r;
     TRY(driver_status(find_residence(data, &r), "looking up an address"));
     if (r.type == MEMORY_DEVICE && !r.managed && r.device != g->index)
         return REFUSE("%s: it is on cuda:%d; it must be on cuda:%d", name, r.device, g->index);
-    if (r.type) return NMM_OK;
+    if (r.type || is_in_reserve(data)) return NMM_OK;
     return REFUSE("%s: %p is not GPU memory; it must be on cuda:%d", name, data, g->index);
 }
 
