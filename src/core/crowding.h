@@ -5,8 +5,8 @@
 
 #include "portable/base.h"
 
-#define MOST_CREDIT_NS 20000000 /* outlasts a stray delay */
-#define PAUSE_PER_LOSS 16       /* so trying the team again wastes a sixteenth of the time */
+#define CREDIT_PER_THREAD_NS 2000000 /* a larger team is worth more patience */
+#define PAUSE_PER_LOSS 16            /* so trying the team again wastes a sixteenth of the time */
 #define LONGEST_PAUSE_NS 100000000
 
 /* Times are in nanoseconds. */
@@ -16,8 +16,9 @@ typedef struct crowding {
 } crowding;
 
 /* `worked` is the time that the region's threads spent on items, all together. */
-PORTABLE void note_region(crowding *c, int64_t start, int64_t end, int64_t worked) {
-    c->credit = smaller(c->credit + worked - (end - start), MOST_CREDIT_NS);
+PORTABLE void note_region(crowding *c, int workers, int64_t start, int64_t end, int64_t worked) {
+    c->credit =
+        smaller(c->credit + worked - (end - start), (int64_t)workers * CREDIT_PER_THREAD_NS);
     if (c->credit >= 0) return;
     c->alone_until = end + smaller(-c->credit * PAUSE_PER_LOSS, LONGEST_PAUSE_NS);
     c->credit = 0;

@@ -66,7 +66,7 @@ static void work_in_team(loop *l, int workers, int team) {
         work(l, omp_get_thread_num());
         worked = now_ns() - joined;
     }
-    note_region(&cores, start, now_ns(), worked);
+    note_region(&cores, workers, start, now_ns(), worked);
 }
 #endif
 
