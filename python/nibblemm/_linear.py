@@ -45,8 +45,7 @@ def linear(
     out_dtype: by default that of `x`, or float32 for codes.
     config: a name from `configs`, in place of the library's choice.
     fast_accumulation: lets fp8 on Hopper keep its sum in the tensor core, with about 13 bits.
-    overlap: from Hopper on, start while the stream's previous kernel, which must not write the
-        weight, still runs.
+    overlap: from Hopper on, start while the stream's previous kernel still runs.
     """
     check_weight("w", w)
     y_dtype = 0 if out_dtype is None else dtype_id("out_dtype", out_dtype)

@@ -202,7 +202,7 @@ class Linear(nn.Linear):
 
 def overlap_launches(model: nn.Module, enabled: bool = True) -> None:
     """Lets each quantized layer of `model` start, and fetch its weight, before the stream's
-    previous kernel ends. That kernel must not write the weight. It acts from Hopper on."""
+    previous kernel ends. It acts from Hopper on."""
     for module in model.modules():
         if isinstance(module, Linear):
             module.overlap = enabled
