@@ -146,10 +146,10 @@ static nmm_status read_entries(parser *p) {
     return NMM_OK;
 }
 
+/* It has no picks where no kept config was measured. */
 static nmm_status read_leaf(parser *p, tree_node *leaf) {
     const tree *t = p->tree;
     leaf->feature = LEAF;
-    TRY(expect(p, "pick"));
     while (is_at(p, "pick")) {
         if (leaf->pick_count == MAX_PICKS)
             return REFUSE("a leaf holds at most %d picks", MAX_PICKS);

@@ -157,6 +157,12 @@ TEST(fit_takes_another_programs_columns_and_explains_bad_ones) {
     assert_has(run(2, "nibblemm fit"), "FILE");
 }
 
+TEST(a_tree_whose_leaf_has_no_kept_config_loads) {
+    run(0, SWEEP "--config 'panel-*' --csv s.csv");
+    assert_has(run(0, "nibblemm fit s.csv --tolerance inf --out trees"), "kept 0 of");
+    assert_has(run(0, PLAN " --trees trees"), "panel-");
+}
+
 TEST(winners_travel_in_an_archive) {
     assert_has(run(0, TUNE), "measured at M=3");
     assert_has(run(0, "nibblemm cache list"), "  w4a8 4x256x256, x fp32");
@@ -201,6 +207,7 @@ int main(int argc, char **argv) {
         IN_FOLDER(shards_merge_into_a_tree_that_the_library_follows),
         IN_FOLDER(fit_learns_waves_and_its_files_agree),
         IN_FOLDER(fit_takes_another_programs_columns_and_explains_bad_ones),
+        IN_FOLDER(a_tree_whose_leaf_has_no_kept_config_loads),
         IN_FOLDER(winners_travel_in_an_archive),
         IN_FOLDER(a_damaged_archive_imports_nothing_and_a_key_names_no_path)};
     open_test_device(argc, argv);
