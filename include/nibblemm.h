@@ -3,7 +3,7 @@
  * - A call that can fail returns a status, and nmm_last_error() then says why. A call that refuses
  *   its arguments has written nothing.
  * - Start every struct from zero: zero is the default of each field. Later releases take new fields
- *   from `reserved`, so a struct's size never changes.
+ *   from `reserved`, so a struct's size never changes. They may also add values to any enum.
  * - All data lies on the context's device. `stream` is a CUstream or cudaStream_t, NULL for the
  *   default stream; the CPU ignores it. GPU calls only queue work, unless they say that they wait.
  * - Any number of threads may share a context, a plan and a weight.
@@ -245,19 +245,20 @@ NMM_API nmm_status nmm_dequantize(nmm_context *context, const nmm_weight *weight
 
 /* ---- Products ---- */
 
-/* Flags of a problem or a call. */
+/* For nmm_plan_options.flags. */
 enum {
     /* fp8 on Hopper: leave the sum in the tensor core, which keeps about 13 bits of it. */
     NMM_FAST_ACCUMULATION = 1,
     /* From Hopper on: start, and prefetch weights, while the stream's previous kernel still runs.
-     */
+     * The results are the same, whatever that kernel writes. */
     NMM_OVERLAP = 2,
     /* A promise, which each run checks: X's columns are adjacent, and its rows start on multiples
      * of 16 bytes. A plan may then need less workspace. */
     NMM_ALIGNED_X = 4
 };
 
-/* The operands of one product. Y and the workspace overlap no other operand. */
+/* The operands of one product. Y and the workspace overlap no other operand. An X of codes is taken
+ * as already gathered and rotated, as nmm_quantize_activations leaves it. */
 typedef struct nmm_call {
     const nmm_weight *weight;
     nmm_array x;        /* [M, K]: floating point, or codes; w4a4 takes NMM_I8 as well as NMM_I4 */
@@ -324,7 +325,8 @@ NMM_API nmm_status nmm_plan_run(const nmm_plan *plan, const nmm_call *call);
  * in the call, it borrows one in stream order. `options` may be NULL. */
 NMM_API nmm_status nmm_linear(nmm_context *context, const nmm_call *call,
                               const nmm_plan_options *options);
-/* The workspace that nmm_linear needs for this call; `y.data` may still be NULL. */
+/* The workspace that nmm_linear needs for this call. It depends on X's address and strides;
+ * `y.data` may still be NULL. */
 NMM_API nmm_status nmm_linear_workspace(nmm_context *context, const nmm_call *call,
                                         const nmm_plan_options *options, size_t *bytes);
 
