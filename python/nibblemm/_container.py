@@ -1,11 +1,12 @@
 """safetensors files, with two things that its NumPy functions lack: bfloat16, and the same bytes
 for the same contents."""
 
+import errno
 import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -39,7 +40,9 @@ _LENGTH_BYTES = 8
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the name `path` once it is whole, or never."""
-    draft = path.with_name(f".nibblemm-{secrets.token_hex(8)}.tmp")
+    if path.exists() and not (path.is_file() or path.is_dir()):  # a rename would destroy it
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    draft = path.parent / f".nibblemm-{secrets.token_hex(8)}.tmp"
     try:
         with draft.open("xb") as file:
             yield file
@@ -51,7 +54,8 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _tag(name: str, array: Array) -> str:

@@ -157,3 +157,14 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
         nm.save(path, {"a": w})
     assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == b"old"
+
+
+def test_a_save_replaces_nothing_but_a_file(path):
+    weights = {"w": make_weight("w4a8", 5, 64)}
+    os.mkfifo(path)
+    with pytest.raises(OSError, match=f"Not a regular file.*{path.name}"):
+        nm.save(path, weights)
+    with pytest.raises(NotADirectoryError, match="inside"):
+        nm.save(path / "inside", weights)
+    assert path.is_fifo()
+    assert list(path.parent.iterdir()) == [path]
