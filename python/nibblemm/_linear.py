@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nibblemm import _native
-from nibblemm._dtypes import E4M3, FLOATS, I8, U8, dtype_id
+from nibblemm._dtypes import BF16, E4M3, F32, FLOATS, I8, U8, dtype_id
 from nibblemm._places import NUMPY, Array, float_output, place_of
 from nibblemm._products import multiply, quantize_rows
 from nibblemm._weight import Weight, check_weight
@@ -18,6 +18,8 @@ def product_flags(fast_accumulation: bool, overlap: bool) -> int:
 
 
 def activation_dtype(w: Weight, x_dtype: Any) -> int:
+    if x_dtype is None:
+        return F32 if place_of("w", w._packed).name == NUMPY.name else BF16
     dtype = dtype_id("x_dtype", x_dtype, (*FLOATS, I8, E4M3, U8))
     return (w._format.x_code_dtype or U8) if dtype == U8 else dtype
 
@@ -74,9 +76,12 @@ def quantize_activations(x: Array, w: Weight, *, pack: bool = False) -> tuple[Ar
 
 
 def configs(
-    w: Weight, m: int, x_dtype: Any = "bfloat16", *, fast_accumulation: bool = False
+    w: Weight, m: int, x_dtype: Any = None, *, fast_accumulation: bool = False
 ) -> list[str]:
-    """The names of the configs worth trying for `m` rows of `x_dtype`, on the weight's device."""
+    """The names of the configs worth trying for `m` rows of `x_dtype`, on the weight's device.
+
+    x_dtype: by default bfloat16 on a GPU, and float32 on the CPU, as for `tune`.
+    """
     check_weight("w", w)
     problem = (w._format.raw, activation_dtype(w, x_dtype), row_count(m))
     flags = product_flags(fast_accumulation, overlap=False)

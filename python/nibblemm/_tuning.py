@@ -9,7 +9,7 @@ from typing import Any
 from nibblemm import _native
 from nibblemm._dtypes import F32, FLOATS, dtype_id
 from nibblemm._linear import activation_dtype, product_flags, row_count
-from nibblemm._places import NUMPY, place_of
+from nibblemm._places import place_of
 from nibblemm._weight import Weight, check_weight
 
 _demands: list[tuple[int, float]] = []
@@ -45,8 +45,6 @@ def tune(
     """
     check_weight("w", w)
     place = place_of("w", w._packed)
-    if x_dtype is None:
-        x_dtype = "float32" if place.name == NUMPY.name else "bfloat16"
     x_id = activation_dtype(w, x_dtype)
     default = x_id if x_id in FLOATS else F32
     y_id = default if out_dtype is None else dtype_id("out_dtype", out_dtype)
