@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from nibblemm import _plain
 from nibblemm._dtypes import FLOATS, U8, dtype_id
@@ -194,6 +195,13 @@ def _tensor(array: Array | None) -> Tensor | None:
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
 
 
+def _refuse_tangents(*operands: Array | None) -> None:
+    """torch would take the op's forward derivative for zero, and say nothing."""
+    for operand in operands:
+        if isinstance(operand, Tensor) and forward_ad.unpack_dual(operand).tangent is not None:
+            raise NotImplementedError("a quantized product has no forward-mode derivative")
+
+
 def linear(
     fmt: Format,
     packed: Array,
@@ -205,6 +213,8 @@ def linear(
     flags: int,
 ) -> Tensor:
     """`multiply`, through the dispatcher where a graph or a gradient needs to see it."""
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(x, bias, x_scales)
     if _needs_dispatcher(x) or (
         torch.is_grad_enabled()
         and (

@@ -1,5 +1,7 @@
 import copy
 import io
+import pickle
+import pickletools
 from pathlib import Path
 
 import pytest
@@ -130,6 +132,29 @@ def test_pickles_hold_no_packed_bytes(device):
     assert_same_weight(loaded.weight, layer.weight)
     x = torch.randn(6, 192)
     assert torch.equal(loaded(x), layer.cpu()(x))
+
+
+def test_pickles_name_what_released_ones_do():
+    """Users' files hold these names, so they must stay importable wherever the code moves."""
+    steps = pickletools.genops(pickle.dumps(make_layer(), protocol=2))
+    names = {name for step, name, _ in steps if step.name == "GLOBAL" and "nibblemm" in name}
+    assert names == {"nibblemm.torch._linear Linear", "nibblemm._weight from_plain"}
+
+
+def test_a_cast_of_every_tensor_spares_the_weight():
+    layer, x = make_layer(), torch.randn(6, 192).half()
+    wanted = copy.deepcopy(layer).half()(x)
+    assert torch.equal(layer.type(torch.float16)(x), wanted)
+
+
+def test_a_forward_derivative_is_refused_and_not_zero():
+    layer, x = make_layer(), torch.randn(6, 192)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(layer, (x,), (x,))
+    with torch.autograd.forward_ad.dual_level():
+        assert_right(layer(x), product(x, layer.weight, layer.bias))
+        with torch.no_grad(), pytest.raises(NotImplementedError, match="forward-mode"):
+            layer(torch.autograd.forward_ad.make_dual(x, x))
 
 
 def test_deepcopy_owns_its_bytes_and_keeps_ties():

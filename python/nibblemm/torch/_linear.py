@@ -130,7 +130,16 @@ class Linear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
-        return super()._apply(fn, recurse)
+
+        def keeping_bytes(tensor: Tensor) -> Tensor:  # Module.type() casts integers too
+            if (
+                tensor.dtype == torch.uint8
+                and (cast := fn(tensor.new_empty(0))).dtype != torch.uint8
+            ):
+                return tensor.to(cast.device)
+            return fn(tensor)
+
+        return super()._apply(keeping_bytes, recurse)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_hf_hook":
