@@ -4,6 +4,7 @@
 #include "cli/shapes.h"
 
 #include <ctype.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "core/check.h"
@@ -108,7 +109,17 @@ static void split_columns(const char *line, char delimiter, fields *f) {
     while (f->count && !f->items[f->count - 1].length) f->count--;
 }
 
+/* The number of decimals in 7.70e+01; 0 for any other form. */
+static int decimals_before_exponent(field f) {
+    char *end;
+    if (f.length < 5 || !is_digit(f.text[0]) || f.text[1] != '.') return 0;
+    (void)strtod(f.text, &end);
+    int decimals = (int)strspn(f.text + 2, "0123456789");
+    return end == f.text + f.length && 2 + decimals < f.length ? decimals : 0;
+}
+
 static bool looks_numeric(field f) {
+    if (decimals_before_exponent(f)) return true;
     int digits = 0;
     for (int i = 0; i < f.length; i++) {
         if (is_digit(f.text[i])) digits++;
@@ -139,7 +150,8 @@ static bool read_header(reader *r, const char *line, const fields *words) {
     return take_header(r, words, 0);
 }
 
-/* Takes 4096, 4096.0 and, as one field, 4,096. Not 4.000, which may mean four thousand. */
+/* Takes 4096, 4096.0, 4.096e+03 and, as one field, 4,096. Not 4.000, which may mean four thousand,
+ * or 4.10E+03, which a spreadsheet may have rounded. */
 static nmm_status read_size(field f, int axis, int64_t *size) {
     const int64_t most = axis ? MAX_DIMENSION : MAX_M;
     int at = f.length && *f.text == '+';
@@ -149,6 +161,12 @@ static nmm_status read_size(field f, int axis, int64_t *size) {
     }
     int rest = f.length - at;
     bool whole = !rest || (rest <= 3 && !strncmp(f.text + at, ".00", (size_t)rest));
+    int decimals = decimals_before_exponent(f);
+    if (decimals) {
+        double value = strtod(f.text, NULL);
+        whole = value == floor(value) && value < pow(10, decimals + 1) && value <= (double)most;
+        if (whole) *size = (int64_t)value;
+    }
     if (whole && *size >= 1 && *size <= most) return NMM_OK;
     return REFUSE("%c is \"%.*s\"; it must be a whole number from 1 to %lld", "MNK"[axis],
                   f.length < 40 ? f.length : 40, f.text, (long long)most);
@@ -204,6 +222,17 @@ static char *find_comment(char *line) {
     return NULL;
 }
 
+static bool is_title(const fields *words) {
+    int numbers = 0, led_by_digit = 0;
+    for (const field *f = words->items; f < words->items + words->count; f++) {
+        numbers += looks_numeric(*f) || (*f->text == '#' && is_spreadsheet_error(f->text));
+        led_by_digit += is_digit(*f->text);
+    }
+    /* 16x4kx4k is meant as a shape. */
+    if (words->count == 3 && led_by_digit == 3) return false;
+    return numbers < 2 && numbers < words->count;
+}
+
 static nmm_status read_line(reader *r, char *line, shape_list *list) {
     char *comment = find_comment(line);
     if (comment) *comment++ = 0;
@@ -215,10 +244,7 @@ static nmm_status read_line(reader *r, char *line, shape_list *list) {
         if (words.count == 3) read_header(r, comment, &words);
         return NMM_OK;
     }
-    int numbers = 0;
-    for (int i = 0; i < words.count; i++) numbers += looks_numeric(words.items[i]);
-    if (!words.count || read_header(r, line, &words)) return NMM_OK;
-    if (numbers < 2 && numbers < words.count) return NMM_OK;
+    if (!words.count || read_header(r, line, &words) || is_title(&words)) return NMM_OK;
     shape s;
     TRY(read_row(r, line, &words, &s));
     add_shape(list, s);
