@@ -12,7 +12,14 @@ function(nibblemm_instruction_set name)
   set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS ${optimize} ${ARGN})
 endfunction()
 
-nibblemm_instruction_set(generic)
+# These two serve only CPUs with none of the sets below, and strided codes. At -O3 they would take
+# almost half of the whole build.
+if(NOT NIBBLEMM_SANITIZE)
+  set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/portable_items.c PROPERTY COMPILE_OPTIONS -O1)
+  set(generic_optimize -O2)
+endif()
+nibblemm_instruction_set(generic ${generic_optimize})
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   nibblemm_instruction_set(avx2 -mavx2 -mfma -mf16c)
   nibblemm_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma
