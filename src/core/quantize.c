@@ -54,6 +54,8 @@ nmm_status read_quantizer(scratch *s, const nmm_format *format, const layout *l,
     *q = (quantizer){.search = options->search != 0, .to_basis.hadamard = format->hadamard};
     array_rule rule = {"dense", FLOAT_DTYPES, .rows = l->n, .cols = l->k};
     TRY(check_array(s->context, dense, rule, &q->dense));
+    if (has_table && plain_shapes(format, l).table.dtype && !options->table.data)
+        return REFUSE("table is missing: a lut scheme needs one, such as fit_table makes");
     nmm_plain given = {.perm = options->perm, .x_scale = options->x_scale};
     layout read = *l;
     if (has_table) given.table = options->table;

@@ -85,7 +85,7 @@ TEST(quantizing) {
                    "too large for the scale dtype");
     assert_refused(quantize("w4a8", filled(NMM_F32, K, N, 1), none), "dense", "it must be [5, 64]");
     assert_refused(quantize("w4a8", filled(NMM_I8, N, K, 1), none), "dense", "dtype is int8");
-    assert_refused(quantize("lut4", ones, none), "table", "missing");
+    assert_refused(quantize("lut4", ones, none), "table is missing", "fit_table");
     nmm_quantize_options options = {.table = on_device(filled(NMM_F32, 1, 16, 0))};
     assert_refused(quantize("lut4", ones, options), "table", "all zeros");
     assert_refused(quantize("nf4", ones, options), "table", "format has none");
