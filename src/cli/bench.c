@@ -178,13 +178,12 @@ const command bench_command = {
     .name = "bench",
     .summary = "check products, then time them beside a dense baseline",
     .description =
-        "Checks each product against the reference, then times it over copies of the weight that\n"
-        "do not fit in the cache. \"us\" is the product alone, with X already quantized; "
-        "\"+pass\"\n"
-        "adds the pass that rotates and quantizes X. Speed-ups are over cuBLAS in bf16, or over a\n"
-        "BLAS in fp32, timed in the same run.\n\n"
-        "--config takes a config's name; best, for the fastest that suits each shape; all, for a\n"
-        "row for each of those; or a pattern such as 'wgmma-m128-*'. By default the library\n"
+        "Checks each product against the reference, then times it over copies of the weight\n"
+        "that do not fit in the cache. \"us\" is the product alone, with X already quantized;\n"
+        "\"+pass\" adds the pass that rotates and quantizes X. Speed-ups are over cuBLAS in\n"
+        "bf16, or over a BLAS in fp32, timed in the same run.\n\n"
+        "--config takes a config's name; best, for the fastest that suits each shape; all, for\n"
+        "a row for each of those; or a pattern such as 'wgmma-m128-*'. By default the library\n"
         "chooses, for six common schemes, on a 4096x4096 weight with M of 1, 16 and 256.\n",
     .flags = SHARED_FLAGS | FLAG_TREES | FLAG_OVERLAP | FLAG_FAST_ACCUMULATION | FLAG_NO_BASELINE |
              FLAG_TIMEOUT | FLAG_BEST_OF,

@@ -135,10 +135,9 @@ const command cache_command = {
         "  import FILE              adds such a file; it holds code, so trust where it came from\n"
         "  clear [kernels|winners]\n"
         "  build                    compiles for --arch, with no GPU, into the folder --out\n\n"
-        "With NIBBLEMM_CACHE_DIR at that folder, the schemes run where there is no NVRTC. It gets "
-        "the\n"
-        "configs that the trees choose: for --shapes, or else for any shape. Only build takes "
-        "options.\n",
+        "With NIBBLEMM_CACHE_DIR at that folder, the schemes run where there is no NVRTC. It\n"
+        "gets the configs that the trees choose: for --shapes, or else for any shape. Only\n"
+        "build takes options.\n",
     .flags = (SHARED_FLAGS & ~(FLAG_DEVICE | FLAG_CSV)) | FLAG_TREES | FLAG_OUT |
              FLAG_FAST_ACCUMULATION | FLAG_OVERLAP,
     .run = run_cache};

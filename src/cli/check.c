@@ -96,11 +96,11 @@ const command check_command = {
     .summary = "run configs against the reference: the test for a new machine",
     .description =
         "Runs configs against a plain-C reference, on shapes at the edges of their tiles, and\n"
-        "checks quantizing, packing and the other operations on weights. Exits with 1 on a "
+        "checks quantizing, packing and the other operations on weights. Exits with 1 on a\n"
         "failure.\n\n"
         "By default every config runs at least once, and every scheme with a spread of configs\n"
         "and dtypes. --scheme runs every config of those schemes. --config takes a name, or a\n"
-        "pattern such as 'wgmma-m128-*', and runs those configs alone; --config weights runs the\n"
-        "operations on weights alone. --shape and --shapes replace the derived shapes.\n",
+        "pattern such as 'wgmma-m128-*', and runs those configs alone; --config weights runs\n"
+        "the operations on weights alone. --shape and --shapes replace the derived shapes.\n",
     .flags = SHARED_FLAGS | FLAG_ALL | FLAG_SHARD | FLAG_NO_MARGINS | FLAG_TIMEOUT,
     .run = run_check};

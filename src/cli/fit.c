@@ -58,7 +58,7 @@ static nmm_status fit_one(const settings *s, const sweep_rows *rows, dataset *d)
     if (!s->out) return NMM_OK;
     for (int i = 0; i < d->scheme_count; i++) {
         nmm_format format;
-        if (nmm_format_parse(d->schemes[i], 1, MAX_HADAMARD, NMM_BF16, &format) == NMM_OK) continue;
+        if (parse_scheme(d->schemes[i], &format) == NMM_OK) continue;
         printf("  not written, as the library has no scheme %s\n", d->schemes[i]);
         return NMM_OK;
     }
@@ -129,14 +129,12 @@ const command fit_command = {
     .words = "FILE...",
     .summary = "prune the configs of a sweep, and fit a decision tree",
     .description =
-        "Merges the files of sweeps. For each device and scheme, it keeps the few configs that "
-        "cover\n"
-        "the shapes, fits a tree that loses the least time, and reports how far behind the best it "
-        "is\n"
-        "on layers that it never saw: those of --hold-out, or else each quarter in turn.\n\n"
-        "--out gets a .tree file, which --trees and NIBBLEMM_TREES load; the same tree as C; and "
-        "an\n"
-        "SVG map of its choices and their regret.\n",
+        "Merges the files of sweeps. For each device and scheme, it keeps the few configs that\n"
+        "cover the shapes, fits a tree that loses the least time, and reports how far behind\n"
+        "the best it is on layers that it never saw: those of --hold-out, or else each quarter\n"
+        "in turn.\n\n"
+        "--out gets a .tree file, which --trees and NIBBLEMM_TREES load; the same tree as C;\n"
+        "and an SVG map of its choices and their regret.\n",
     .flags = FLAG_SCHEME | FLAG_HOLD_OUT | FLAG_SHARE | FLAG_TOLERANCE | FLAG_CONFIGS |
              FLAG_LEAVES | FLAG_OUT,
     .run = run_fit};

@@ -58,7 +58,7 @@ static nmm_status add_schemes(settings *s, char *names) {
     for (const char *name; (name = strsep(&names, ", "));) {
         if (!*name) continue;
         nmm_format format;
-        TRY(parse_rounding_k(name, 1, 1, &format));
+        TRY(parse_scheme(name, &format));
         char *canonical = temporary(NMM_NAME_BYTES, 1);
         format_name(&format, canonical);
         named++;

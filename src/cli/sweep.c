@@ -101,9 +101,9 @@ const command sweep_command = {
     .name = "sweep",
     .summary = "time every config over many shapes, for fit",
     .description =
-        "Checks and times every config that suits each shape, with a cold cache, and adds the "
-        "times\n"
-        "to the --csv file as it goes. The same command resumes a run that was cut short.\n\n"
+        "Checks and times every config that suits each shape, with a cold cache, and adds the\n"
+        "times to the --csv file as it goes. The same command resumes a run that was cut\n"
+        "short.\n\n"
         "--seconds limits the whole run, compiling included. --config takes a pattern such as\n"
         "'wgmma-*', or '!*-k4' for all others. Give each --shard a file of its own.\n",
     .flags = SHARED_FLAGS | FLAG_SAMPLE | FLAG_SEED | FLAG_SHARD | FLAG_SECONDS | FLAG_OVERLAP |

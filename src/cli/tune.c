@@ -46,10 +46,9 @@ const command tune_command = {
     .name = "tune",
     .summary = "measure the best config for each shape, and remember it",
     .description =
-        "Checks and times the most promising configs for each scheme and shape, and keeps the "
-        "winner\n"
-        "in the cache, where every later process finds it. A shape that has one is not timed "
-        "again.\n\n"
+        "Checks and times the most promising configs for each scheme and shape, and keeps the\n"
+        "winner in the cache, where every later process finds it. A shape that has one is not\n"
+        "timed again.\n\n"
         "--seconds limits each shape; 0 lifts the limit. It is 2.5, or none with --exhaustive.\n",
     .flags = (SHARED_FLAGS & ~FLAG_CONFIG) | FLAG_TREES | FLAG_EXHAUSTIVE | FLAG_SECONDS |
              FLAG_OVERLAP | FLAG_FAST_ACCUMULATION,

@@ -24,6 +24,8 @@ typedef struct family {
 const family *family_of(nmm_family id);
 const char *dtype_name(int dtype);
 
+/* Reads a scheme's name alone: the format gets a shape that suits every scheme. */
+nmm_status parse_scheme(const char *scheme, nmm_format *format);
 /* Checks a format, and works out its layout. */
 nmm_status format_layout(const nmm_format *format, layout *l);
 /* For formats that passed that check: */

@@ -51,15 +51,15 @@ nmm_status fetch_view(nmm_context *context, void *host, const view *from, void *
     return nmm_synchronize(context, stream);
 }
 
-static nmm_status keep(scratch *s, void *data, bool on_host) {
+static nmm_status add_slot(scratch *s, bool on_host) {
     if (s->count == COUNT_OF(s->held)) return FAIL(NMM_OUT_OF_MEMORY, "too many scratch buffers");
-    s->held[s->count].data = data;
+    s->held[s->count].data = NULL;
     s->held[s->count++].on_host = on_host;
     return NMM_OK;
 }
 
 nmm_status scratch_view(scratch *s, int dtype, int64_t rows, int64_t cols, view *v) {
-    TRY(keep(s, NULL, false));
+    TRY(add_slot(s, false));
     void **data = &s->held[s->count - 1].data;
     size_t bytes = (size_t)(rows * cols * dtype_bits(dtype) / 8);
     TRY(s->context->backend->borrow(s->context, bytes, s->stream, data));
@@ -68,7 +68,7 @@ nmm_status scratch_view(scratch *s, int dtype, int64_t rows, int64_t cols, view 
 }
 
 nmm_status scratch_host(scratch *s, size_t bytes, void **data) {
-    TRY(keep(s, NULL, true));
+    TRY(add_slot(s, true));
     *data = s->held[s->count - 1].data = calloc(bytes ? bytes : 1, 1);
     return *data ? NMM_OK : NO_MEMORY("scratch space");
 }

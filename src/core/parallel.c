@@ -1,12 +1,12 @@
 #include "core/parallel.h"
 
 #include <pthread.h>
-#include <time.h>
 #include <unistd.h>
 #ifdef _OPENMP
 #include <omp.h>
 #endif
 
+#include "core/clock.h"
 #include "core/context.h"
 #include "core/crowding.h"
 
@@ -47,26 +47,20 @@ static void work(void *argument, int32_t worker) {
 }
 
 #ifdef _OPENMP
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
-}
-
 /* The team is always whole: libgomp ends the threads that a smaller one leaves out, and torch's
  * next loop would have to start them again. */
 static void work_in_team(loop *l, int workers, int team) {
     static _Thread_local crowding cores; /* each calling thread has a team of its own */
-    int64_t start = now_ns(), worked = 0;
-    for (; start < cores.alone_until; start = now_ns())
+    int64_t start = nanoseconds_now(), worked = 0;
+    for (; start < cores.alone_until; start = nanoseconds_now())
         if (!run_next(l, 0)) return;
 #pragma omp parallel num_threads(team) reduction(+ : worked)
     if (omp_get_thread_num() < workers) {
-        int64_t joined = now_ns();
+        int64_t joined = nanoseconds_now();
         work(l, omp_get_thread_num());
-        worked = now_ns() - joined;
+        worked = nanoseconds_now() - joined;
     }
-    note_region(&cores, workers, start, now_ns(), worked);
+    note_region(&cores, workers, start, nanoseconds_now(), worked);
 }
 #endif
 

@@ -71,3 +71,7 @@ nmm_status nmm_format_parse(const char *scheme, int64_t n, int64_t k, nmm_dtype 
     *format = parsed;
     return NMM_OK;
 }
+
+nmm_status parse_scheme(const char *scheme, nmm_format *format) {
+    return nmm_format_parse(scheme, 1, MAX_HADAMARD, NMM_BF16, format);
+}

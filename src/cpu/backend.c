@@ -1,9 +1,10 @@
 /* The CPU's entry in the table of back ends, with its memory and its clock. */
 #include <stdlib.h>
-#include <time.h>
 
+#include "core/clock.h"
 #include "core/context.h"
 #include "core/error.h"
+#include "core/sort.h"
 #include "cpu/cpu.h"
 
 #define ALLOCATION_ALIGNMENT 64
@@ -20,17 +21,6 @@ static nmm_status cpu_open(nmm_context *context, int index, const char *arch) {
 
 static void cpu_close(nmm_context *context) { context->state = NULL; }
 
-static double now_microseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
-}
-
-static int compare_doubles(const void *a, const void *b) {
-    double left = *(const double *)a, right = *(const double *)b;
-    return (left > right) - (left < right);
-}
-
 static nmm_status cpu_time(nmm_context *context, timed_run run, void *argument, int count,
                            int repeats, double *microseconds) {
     (void)context;
@@ -38,11 +28,11 @@ static nmm_status cpu_time(nmm_context *context, timed_run run, void *argument, 
     if (!batches) return NO_MEMORY("timings");
     nmm_status status = NMM_OK;
     for (int batch = 0; batch < repeats; batch++) {
-        double start = now_microseconds();
+        double start = seconds_now();
         for (int i = 0; i < count && status == NMM_OK; i++) status = run(argument, i, NULL);
-        batches[batch] = (now_microseconds() - start) / count;
+        batches[batch] = 1e6 * (seconds_now() - start) / count;
     }
-    qsort(batches, (size_t)repeats, sizeof *batches, compare_doubles);
+    sort_doubles(batches, repeats);
     *microseconds = batches[repeats / 2];
     free(batches);
     return status;
@@ -52,9 +42,9 @@ static nmm_status cpu_time_laps(nmm_context *context, timed_run run, void *argum
                                 int count) {
     (void)context;
     for (int index = 0; index < count; index++) {
-        double start = now_microseconds();
+        double start = seconds_now();
         for (int i = 0; i < laps[index].runs; i++) TRY(run(argument, index, NULL));
-        laps[index].microseconds = (now_microseconds() - start) / laps[index].runs;
+        laps[index].microseconds = 1e6 * (seconds_now() - start) / laps[index].runs;
     }
     return NMM_OK;
 }

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "core/sort.h"
 #include "fit/costs.h"
 
 #define FEWEST_IN_LEAF 40
@@ -84,10 +85,6 @@ static double gain_of(const tree *t, const branch *b, split at) {
     return gain;
 }
 
-static int by_value(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 /* The number with the fewest digits from `low` up to, but not including, `high`. */
 static double round_between(double low, double high) {
     char text[32];
@@ -106,7 +103,7 @@ static split best_split(const tree *t, const branch *b) {
     for (int feature = 0; feature < FEATURES; feature++) {
         for (int i = 0; i < count; i++)
             values[i] = feature_value(feature, b->samples.items[i]->extent);
-        qsort(values, (size_t)count, sizeof *values, by_value);
+        sort_doubles(values, count);
         for (int i = 1, next = 1; i < count; i++) {
             if (i < next || values[i] == values[i - 1]) continue;
             next = i + count / THRESHOLDS;

@@ -42,9 +42,7 @@ nmm_status read_whole_file(const char *path, size_t most_bytes, blob *contents) 
 }
 
 nmm_status fault_in_line(const char *source, int line) {
-    char fault[256];
-    (void)snprintf(fault, sizeof fault, "%s", nmm_last_error());
-    return REFUSE("%s, line %d: %s", source, line, fault);
+    return REFUSE("%s, line %d: %s", source, line, nmm_last_error());
 }
 
 bool parse_number(const char *word, double *number) {

@@ -84,8 +84,7 @@ static void read_shipped(void) {
 static double scheme_distance(const char *scheme, const layout *l) {
     nmm_format format;
     layout fitted;
-    if (nmm_format_parse(scheme, 1, MAX_HADAMARD, NMM_BF16, &format) != NMM_OK ||
-        format_layout(&format, &fitted) != NMM_OK)
+    if (parse_scheme(scheme, &format) != NMM_OK || format_layout(&format, &fitted) != NMM_OK)
         return INFINITY;
     return 64 * (!fitted.x_codes != !l->x_codes) +
            8 * ((fitted.values >= VALUES_TABLE) != (l->values >= VALUES_TABLE)) +

@@ -3,7 +3,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "core/context.h"
 
@@ -27,12 +26,6 @@ uint64_t hash_text(const char *text) {
     generator g = {0};
     for (; *text; text++) g.state = random_bits(&g) + (unsigned char)*text;
     return random_bits(&g);
-}
-
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 int host_cores(void) {

@@ -2,6 +2,7 @@
 #ifndef NMM_TUNE_HOST_H
 #define NMM_TUNE_HOST_H
 
+#include "core/clock.h"
 #include "core/parallel.h"
 
 typedef struct generator {
@@ -13,7 +14,6 @@ int64_t random_below(generator *g, int64_t limit);
 float random_between(generator *g, float low, float high);
 uint64_t hash_text(const char *text);
 
-double seconds_now(void);
 int host_cores(void);
 
 /* As parallel_run(), on plain threads that last no longer than the call. */

@@ -91,7 +91,7 @@ static nmm_status read_schemes(parser *p) {
         char *name = t->schemes[t->scheme_count++];
         nmm_format format;
         TRY(read_name(p, name));
-        TRY(nmm_format_parse(name, 1, MAX_HADAMARD, NMM_BF16, &format));
+        TRY(parse_scheme(name, &format));
     } while (p->rest[strspn(p->rest, SPACES)]);
     return NMM_OK;
 }

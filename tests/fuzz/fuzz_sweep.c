@@ -38,7 +38,7 @@ static void fuzz(const char *bytes, size_t count) {
     nmm_format format;
     if (!accepted(gather_dataset(&rows, &d)) ||
         !accepted(fit_and_test(&d, (fit_rules){0.005, 4, 3}, NULL, 0, &f)) ||
-        !accepted(nmm_format_parse(d.schemes[0], 1, MAX_HADAMARD, NMM_BF16, &format)))
+        !accepted(parse_scheme(d.schemes[0], &format)))
         return;
     expect_only_our_tags(written(write_map, &f));
     const char *code = written(write_c, &f), *text = written(write_tree, &f);
