@@ -10,6 +10,7 @@ import numpy as np
 
 from nibblemm import _native
 from nibblemm._dtypes import BF16, E4M3, F16, F32, I8, I32, NAMES, U8
+from nibblemm._format import Format
 
 Array: TypeAlias = Any
 """A NumPy array or a torch tensor."""
@@ -56,6 +57,10 @@ class Place(ABC):
         if not operand[0]:  # which the library would take for an absent operand
             raise ValueError(f"{name} holds no values")
         return operand
+
+    def weight(self, fmt: Format, packed: Array) -> tuple[bytes, Operand]:
+        """Describes a packed weight that is here."""
+        return fmt.raw, self.describe("w", packed)
 
     def small(self, name: str, values: Any, dtype: int) -> Array | None:
         """Numbers in any form and on any device, as an array of F32 or I32 here."""

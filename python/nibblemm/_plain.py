@@ -35,7 +35,7 @@ def pack(
     packed = place.empty((fmt.packed_bytes,), U8)
     if place.name != "meta":
         members = [place.optional(name, plain.get(name)) for name in MEMBERS]
-        weight = (fmt.raw, place.describe("w", packed))
+        weight = place.weight(fmt, packed)
         _native.pack(place.context, place.stream(), (*members, byte_codes, unchecked), weight)
     return packed
 
@@ -53,7 +53,7 @@ def unpack(
         )
     if plain and place.name != "meta":
         members = [place.optional(name, plain.get(name)) for name in MEMBERS]
-        weight = (fmt.raw, place.describe("w", packed))
+        weight = place.weight(fmt, packed)
         _native.unpack(place.context, place.stream(), weight, (*members, byte_codes))
     return plain
 
@@ -61,6 +61,6 @@ def unpack(
 def dequantize(fmt: Format, packed: Array, dtype: int) -> Array:
     place = place_of("w", packed)
     dense = place.empty((fmt.n, fmt.k), dtype)
-    weight = (fmt.raw, place.describe("w", packed))
+    weight = place.weight(fmt, packed)
     _native.dequantize(place.context, place.stream(), weight, place.describe("dense", dense))
     return dense

@@ -79,7 +79,7 @@ def multiply(
     y = place.empty((*x.shape[:-1], fmt.n), y_dtype)
     launch(
         place,
-        (fmt.raw, weight_place.describe("w", packed)),
+        weight_place.weight(fmt, packed),
         x_operand,
         None if x_scales is None else place.operand("x_scales", _row_scales(fmt, x, x_scales)),
         place.optional("bias", bias),
@@ -111,7 +111,7 @@ def quantize_rows(fmt: Format, packed: Array, x: Array, pack: bool) -> tuple[Arr
     _native.quantize_activations(
         place.context,
         place.stream(),
-        (fmt.raw, weight_place.describe("w", packed)),
+        weight_place.weight(fmt, packed),
         x_operand,
         _as_codes(fmt, place.describe("codes", codes)),
         place.describe("x_scales", scales),

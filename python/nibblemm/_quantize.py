@@ -59,7 +59,7 @@ def quantize(
     packed = place.empty((fmt.packed_bytes,), U8)
     if place.name != "meta":
         options = _options(place, table, perm, x_scale, importance, search)
-        weight = (fmt.raw, place.describe("w", packed))
+        weight = place.weight(fmt, packed)
         _native.quantize(
             place.context, place.stream(), place.describe("dense", dense), options, weight
         )

@@ -174,5 +174,5 @@ def concat(weights: Iterable[Weight]) -> Weight:
     ]
     fmt = first._format.resized(sum(weight.shape[0] for weight in weights), first.shape[1])
     packed = place.empty((fmt.packed_bytes,), U8)
-    _native.concat(place.context, place.stream(), parts, (fmt.raw, place.describe("w", packed)))
+    _native.concat(place.context, place.stream(), parts, place.weight(fmt, packed))
     return wrap(fmt, packed)

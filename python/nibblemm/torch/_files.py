@@ -12,7 +12,7 @@ from nibblemm._files import blaming, read_file, write_file
 from nibblemm._places import torch_place
 from nibblemm._weight import Weight, wrap
 from nibblemm.torch import _layers
-from nibblemm.torch._linear import dense_matrix
+from nibblemm.torch._linear import dense_matrix, is_linear
 from nibblemm.torch._state import WholeWeights
 
 _TIE = ".tied_to"
@@ -67,7 +67,7 @@ def _check_entry(model: nn.Module, name: str, current: Any, stored: Any) -> None
             raise ValueError(f"{name} is {found} in the file, but {current.scheme} in the model")
     elif isinstance(stored, Weight):
         owner, _, member = name.rpartition(".")
-        if not (owner and member == "weight" and _layers.is_linear(model.get_submodule(owner))):
+        if not (owner and member == "weight" and is_linear(model.get_submodule(owner))):
             raise ValueError(f"{name} is quantized, but is not the weight of a layer in the model")
         shape = dense_matrix(model.get_submodule(owner)).shape
     if tuple(stored.shape) != tuple(shape):

@@ -13,7 +13,7 @@ from nibblemm._files import blaming
 from nibblemm._weight import Weight
 from nibblemm.torch import _layers
 from nibblemm.torch._checkpoint import Checkpoint
-from nibblemm.torch._linear import dense_matrix
+from nibblemm.torch._linear import dense_matrix, is_linear
 
 # Older releases of transformers saved these buffers, which models now compute.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"position_ids$")
@@ -82,7 +82,7 @@ class Filler:
         name = key.removesuffix(".weight")
         if key not in self.state and self._is_ignored(key):
             return
-        if key not in self.state or not _layers.is_linear(self.model.get_submodule(name)):
+        if key not in self.state or not is_linear(self.model.get_submodule(name)):
             raise ValueError(
                 "it is quantized, but is no linear layer of the model; embeddings and the fused "
                 "experts of a mixture are not supported"
@@ -122,7 +122,7 @@ class Filler:
             raise ValueError(f"it is {stored.dtype}, but the checkpoint has no scales for it")
         if stored.shape != current.shape:
             raise ValueError(f"it is {[*stored.shape]}, but the model needs {[*current.shape]}")
-        stays_fp32 = is_float and any(f".{part}." in f".{key}." for part in self.in_fp32)
+        stays_fp32 = is_float and _layers.is_within(key, self.in_fp32)
         value = stored.to(torch.float32 if stays_fp32 else current.dtype)
         is_parameter = isinstance(current, nn.Parameter)
         return nn.Parameter(value, current.requires_grad) if is_parameter else value

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
@@ -15,7 +15,7 @@ from nibblemm._files import blaming
 from nibblemm._format import make_format
 from nibblemm._tensors import TORCH_DTYPES
 from nibblemm._weight import Weight
-from nibblemm.torch._linear import Linear, dense_matrix, is_conv1d
+from nibblemm.torch._linear import Linear, dense_matrix, is_conv1d, is_linear
 from nibblemm.torch._offload import offloading_hooks
 
 Schemes: TypeAlias = str | Mapping[str, str | None]
@@ -23,10 +23,6 @@ Schemes: TypeAlias = str | Mapping[str, str | None]
 Filter: TypeAlias = Callable[[str, nn.Module], bool]
 
 _LARGEST_BLOCK = 32768
-
-
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
 def identity(tensor: Tensor) -> Hashable:
@@ -146,6 +142,11 @@ def replace_layer(model: nn.Module, name: str, weight: Weight) -> Linear:
         sys.modules["accelerate.hooks"].add_hook_to_module(layer, old._hf_hook)
     model.set_submodule(name, layer)
     return layer
+
+
+def is_within(name: str, parts: Iterable[str]) -> bool:
+    """Whether a dotted name has one of `parts`, as transformers matches modules kept in fp32."""
+    return any(f".{part}." in f".{name}." for part in parts)
 
 
 def check_model(model: Any) -> None:

@@ -21,6 +21,10 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
 def dense_matrix(layer: Any) -> Tensor:
     """The [N, K] weight of a dense layer."""
     return layer.weight.T if is_conv1d(layer) else layer.weight
@@ -88,7 +92,7 @@ class Linear(nn.Linear):
 
         The options are those of `nibblemm.quantize`. A `lut` scheme with no table gets one fitted.
         """
-        if isinstance(layer, Linear) or not (isinstance(layer, nn.Linear) or is_conv1d(layer)):
+        if isinstance(layer, Linear) or not is_linear(layer):
             raise TypeError(f"layer is a {type(layer).__name__}; it must be a dense linear layer")
         dense = dense_matrix(layer)
         weight = quantize_matrix(dense, scheme, **options)

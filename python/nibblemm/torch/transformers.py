@@ -14,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from nibblemm._files import FORMAT_VERSION, blaming, check_version
 from nibblemm._format import Format, make_format, parse_key
 from nibblemm.torch import _layers
-from nibblemm.torch._linear import Linear, dense_matrix, is_conv1d, quantize_matrix
+from nibblemm.torch._linear import Linear, dense_matrix, is_conv1d, is_linear, quantize_matrix
 from nibblemm.torch._state import state_of, weight_from
 
 __all__ = ["NibblemmConfig"]
@@ -139,7 +139,7 @@ class _Quantizer(HfQuantizer):
         head = model.get_output_embeddings()
 
         def wanted(name: str, layer: nn.Module) -> bool:
-            is_kept = any(f".{part}." in f".{name}." for part in in_fp32)
+            is_kept = _layers.is_within(name, in_fp32)
             return layer is not head and f"{name}.weight" not in tied and not is_kept
 
         self.chosen, _left = _layers.choose_layers(model, config.scheme, wanted)
@@ -184,7 +184,7 @@ def _await_layer(model: Any, saved_name: str, fmt: Format) -> None:
             dense = model.get_submodule(name)
         except AttributeError:
             continue
-        if not _layers.is_linear(dense) or dense_matrix(dense).shape != (fmt.n, fmt.k):
+        if not is_linear(dense) or dense_matrix(dense).shape != (fmt.n, fmt.k):
             raise ValueError(f"{name} is {fmt.key!r} in the checkpoint, but {dense} in the model")
         finish = functools.partial(_finish, model, name, fmt)
         model.set_submodule(name, _Arriving(fmt, dense, finish))
