@@ -14,6 +14,16 @@
 #define DEFAULT_CONFIGS 24
 #define DEFAULT_LEAVES 4
 
+/* Whether another tree's device differs in its number of processors alone. */
+static bool has_namesake(const sweep_rows *rows, sweep_setup setup) {
+    int own = setup.processors;
+    for (const sweep_row *row = rows->items; row < rows->items + rows->count; row++) {
+        setup.processors = row->setup->processors;
+        if (setup.processors != own && same_device(row->setup, &setup)) return true;
+    }
+    return false;
+}
+
 /* Such as "h100-80gb-hbm3-sm_90a-w4a8". */
 static void append_stem(text *path, const tree *t) {
     const char *model = t->model + (strncmp(t->model, "NVIDIA ", 7) ? 0 : 7);
@@ -26,13 +36,13 @@ static void append_stem(text *path, const tree *t) {
            t->flags & NMM_OVERLAP ? "-overlap" : "");
 }
 
-static nmm_status save(const char *folder, const char *suffix, const fitting *f,
+static nmm_status save(const char *folder, const char *tag, const char *suffix, const fitting *f,
                        void (*write)(FILE *, const fitting *)) {
     char path[PATH_MAX], *contents;
     text name = text_in(path, sizeof path);
     append(&name, "%s/", folder);
     append_stem(&name, &f->tree);
-    append(&name, "%s", suffix);
+    append(&name, "%s%s", tag, suffix);
     if (name.cut) return REFUSE("--out: the path is too long");
     size_t bytes;
     FILE *memory = open_memstream(&contents, &bytes);
@@ -62,9 +72,11 @@ static nmm_status fit_one(const settings *s, const sweep_rows *rows, dataset *d)
         printf("  not written, as the library has no scheme %s\n", d->schemes[i]);
         return NMM_OK;
     }
-    TRY(save(s->out, ".tree", f, write_tree));
-    TRY(save(s->out, ".c", f, write_c));
-    return save(s->out, ".svg", f, write_map);
+    char tag[16] = "";
+    if (has_namesake(rows, *d->setup)) snprintf(tag, sizeof tag, "-p%d", d->setup->processors);
+    TRY(save(s->out, tag, ".tree", f, write_tree));
+    TRY(save(s->out, tag, ".c", f, write_c));
+    return save(s->out, tag, ".svg", f, write_map);
 }
 
 static bool is_named(const char *const *names, int count, const char *name) {

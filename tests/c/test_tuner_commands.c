@@ -163,6 +163,14 @@ TEST(a_tree_whose_leaf_has_no_kept_config_loads) {
     assert_has(run(0, PLAN " --trees trees"), "panel-");
 }
 
+TEST(trees_for_two_counts_of_processors_get_two_files) {
+    run(0,
+        "printf 'processors,scheme,M,N,K,config,us\\n4,w4a8,1,8,8,a,5\\n8,w4a8,1,8,8,b,3\\n' > s;"
+        "nibblemm fit s --out .");
+    assert_has(run(0, "cat any-w4a8-p4.tree"), "pick a");
+    assert_has(run(0, "cat any-w4a8-p8.tree"), "pick b");
+}
+
 TEST(winners_travel_in_an_archive) {
     assert_has(run(0, TUNE), "measured at M=3");
     assert_has(run(0, "nibblemm cache list"), "  w4a8 4x256x256, x fp32");
@@ -208,6 +216,7 @@ int main(int argc, char **argv) {
         IN_FOLDER(fit_learns_waves_and_its_files_agree),
         IN_FOLDER(fit_takes_another_programs_columns_and_explains_bad_ones),
         IN_FOLDER(a_tree_whose_leaf_has_no_kept_config_loads),
+        IN_FOLDER(trees_for_two_counts_of_processors_get_two_files),
         IN_FOLDER(winners_travel_in_an_archive),
         IN_FOLDER(a_damaged_archive_imports_nothing_and_a_key_names_no_path)};
     open_test_device(argc, argv);
