@@ -79,7 +79,7 @@ void list_target_configs(const target *t, const problem *p, config_list *list) {
         bool in_registers = l->values == VALUES_TABLE && (l->bits < 4 || tilings[row].m >= 96);
         bool without = l->values != VALUES_TABLE || l->bits == 4;
         for (int regs = !without; regs <= in_registers; regs++)
-            for (int parts = 1; parts <= tilings[row].most_parts; parts *= 2)
+            for (int parts = 1; parts <= smaller(tilings[row].most_parts, MAX_PARTS); parts *= 2)
                 add_config(t, p, row, (variation){parts, regs}, list);
     }
 }

@@ -11,7 +11,7 @@
  * The rotation is the butterflies (a, b) -> (a + b, a - b) at distances 1, 2, 4, ... in that order,
  * then a product with hadamard_factor(), all in fp32. */
 typedef struct rows_job {
-    view from;                /* floating point */
+    view from;                /* floating point; on a GPU, codes too */
     view to;                  /* floating point, or codes */
     view scales;              /* with codes: fp32 [rows, 1 or ceil(cols / X_SCALE_COLS)] */
     const int32_t *gather;    /* first, x'[j] = x[gather[j]] */
@@ -42,10 +42,6 @@ PORTABLE uint8_t ratio_code(float ratio, int x_codes) {
     if (x_codes == DTYPE_E4M3) return float_to_e4m3(ratio);
     float high = x_codes == DTYPE_I8 ? 127.0F : 7.0F;
     return (uint8_t)round_clamped(ratio, -high - 1, high);
-}
-
-PORTABLE uint8_t activation_code(float value, float scale, int x_codes) {
-    return ratio_code(ratio_to(scale, value), x_codes);
 }
 
 #endif

@@ -61,7 +61,7 @@ ROUTINE int read_span(const rows_job *job, int64_t row, int64_t first, int span,
     return padded;
 }
 
-/* As activation_code(). With constant bounds, compilers turn the clamp into many selections. */
+/* As ratio_code(). With constant bounds, compilers turn the clamp into many selections. */
 ROUTINE void quantize_part(const float *restrict values, float scale, int x_codes,
                            uint8_t *restrict codes) {
     if (!(scale > 0)) {

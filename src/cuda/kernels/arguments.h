@@ -8,7 +8,7 @@
  * of row r permuted by XOR with r % 8, so that a column of pieces meets every bank. */
 #define SHEET_ROW_BYTES 128
 #define MAX_STAGES 16
-#define MAX_PARTS 8        /* of K; the largest cluster that every Hopper takes */
+#define MAX_PARTS 8        /* of K, that add_parts and a cluster can join */
 #define BARRIER_BYTES 1024 /* at the start of shared memory; it keeps the sheets aligned */
 #define QUAD_BYTES 16      /* four sums: a thread's share of 16 columns by 8 rows of Y */
 #define GROUP_THREADS 128  /* a warpgroup */

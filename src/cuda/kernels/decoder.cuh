@@ -20,7 +20,7 @@ typedef struct chunk_codes {
 #define SIGN_BITS 0x80008000U
 
 /* Where a scale is narrowed to fp16, the values shrink to about 1 and the scale grows to match.
- * It is then subnormal only if the weights are. */
+ * It is then subnormal only if the weights are. A table's values stay as they are. */
 #define NARROWS_SCALES (SCALES_WEIGHTS && MMA_DTYPE == DTYPE_F16 && SCALE_DTYPE != DTYPE_F16)
 
 INLINE uint32_t in_both_halves(uint32_t bits) { return bits * 0x10001U; }

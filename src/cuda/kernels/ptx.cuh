@@ -128,7 +128,7 @@ INLINE void barrier_wait(uint32_t barrier, uint32_t parity) {
                  : "memory");
 }
 
-/* A kernel that is launched to overlap its predecessor touches no global memory before this. */
+/* A kernel that is launched to overlap its predecessor reads and writes no operand before this. */
 INLINE void await_previous_kernel() {
 #if ARCH >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
