@@ -15,6 +15,8 @@ IN_VENV := VIRTUAL_ENV='$(abspath $(VENV))' PATH='$(BIN)':"$$PATH"
 pip_install = '$(BIN)/uv' pip install --quiet --python '$(BIN)/python' \
                   --reinstall-package nibblemm $(1) || \
               '$(BIN)/pip' install --quiet --no-compile $(1)
+# Many tests start a Python, and each would compile torch's sources anew.
+KEEP_BYTECODE := PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX='$(abspath $(VENV))/bytecode'
 WITH_EXTRAS := .[test,lint]
 CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 COMPILE := MAKEFLAGS=-s cmake --build $(BUILD) --parallel $(JOBS)
@@ -61,7 +63,7 @@ test-compute-sanitizer: all
 	$(IN_VENV) tests/compute_sanitizer.sh $(BUILD)/nibblemm $(BUILD)/compute-sanitizer $(JOBS)
 
 test-python: $(VENV)/.package
-	$(IN_VENV) pytest tests/python
+	$(IN_VENV) $(KEEP_BYTECODE) pytest tests/python
 
 test-arm:
 	tests/neon.sh $(BUILD)/arm

@@ -83,12 +83,12 @@ class Llama(nn.Module):
         return self.head(self.norm(x))
 
 
-def step_microseconds(model: Llama, device: torch.device) -> float:
+def step_microseconds(model: Llama, device: torch.device, backend: str) -> float:
     token = torch.zeros(1, dtype=torch.long, device=device)
     position = model.slots[-1:].clone()
     eager = model(token, position).float()
     for block in model.blocks:
-        block.compile(fullgraph=True, dynamic=False)
+        block.compile(fullgraph=True, dynamic=False, backend=backend)
     error = float((model(token, position) - eager).norm() / eager.norm())
     if not error < 0.1:
         raise SystemExit(f"compiled, the logits differ from the eager ones by {error:.2g}")
@@ -104,6 +104,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--schemes", nargs="+", default=["w4a16-g128"])
     parser.add_argument("--dense-head", action="store_true")
+    parser.add_argument("--backend", default="inductor", help="of torch.compile")
     parser.add_argument("--tiny", action="store_true", help="a small model, to try the script")
     args = parser.parse_args()
     start_on(args.device)
@@ -119,7 +120,7 @@ def main() -> None:
         gigabytes = sum(parameter.nbytes for parameter in model.parameters()) / 1e9
         for overlap in (False,) if scheme == "bf16" else (False, True):
             overlap_launches(model, overlap)
-            times.append(step_microseconds(model, args.device))
+            times.append(step_microseconds(model, args.device, args.backend))
             print(
                 f"{scheme:<16}{gigabytes:>11.2f}{times[-1] / 1e3:>12.3f}{1e6 / times[-1]:>10.1f}"
                 f"{times[0] / times[-1]:>10.2f}{'  overlapped' * overlap}",

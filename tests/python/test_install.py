@@ -44,7 +44,7 @@ def test_the_package_and_the_command_run_once_installed(repository, route, tmp_p
     # pip keeps the wheel that it builds from a named commit, so the two routes share one build.
     options = ["--no-deps", "--cache-dir", repository.parent / "pip-cache"]
     commit = run("git", "rev-parse", "HEAD", cwd=repository).strip()
-    source = f"nibblemm @ git+{repository.as_uri()}@{commit}"
+    source = f"git+{repository.as_uri()}@{commit}#egg=nibblemm"
     if route == "wheel":
         run_python("-m", "pip", "wheel", *options, "--wheel-dir", tmp_path, source)
         (source,) = tmp_path.glob("nibblemm-*-cp311-abi3-*.whl")

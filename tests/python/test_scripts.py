@@ -1,6 +1,5 @@
 """The example and the benchmarks, at sizes that take no time."""
 
-import os
 import re
 from pathlib import Path
 
@@ -37,14 +36,15 @@ def test_the_manual_runs(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["llama_decode.py", "--tiny"], ["sd3_step.py", "--tiny"], ["host_time.py", "--width=32"]],
+    [
+        ["llama_decode.py", "--tiny", "--backend=eager"],
+        ["sd3_step.py", "--tiny"],
+        ["host_time.py", "--width=32"],
+    ],
     ids=lambda arguments: arguments[0],
 )
 def test_a_model_benchmark_gives_a_row_for_its_scheme(arguments):
-    script, option = arguments
-    eager = os.environ | {"TORCH_COMPILE_DISABLE": "1"}
-    output = run_python(
-        ROOT / "bench" / script, option, "--device=cpu", "--schemes=w4a8", env=eager
-    )
+    script, *options = arguments
+    output = run_python(ROOT / "bench" / script, *options, "--device=cpu", "--schemes=w4a8")
     row = next(line for line in output.splitlines() if line.startswith("w4a8"))
     assert float(row.split()[2]) > 0
