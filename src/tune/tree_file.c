@@ -143,7 +143,7 @@ static nmm_status read_entries(parser *p) {
         TRY(read_number(p, LEAST_REACH, 1, &e->occupancy.reach));
         TRY(read_weights(p, &e->cost));
     }
-    return NMM_OK;
+    return t->entry_count ? NMM_OK : REFUSE("a config must follow, as \"kept\" or \"spare\"");
 }
 
 /* It has no picks where no kept config was measured. */

@@ -61,6 +61,8 @@ TEST(a_bad_tree_is_refused_by_its_line) {
         {"nibblemm-tree 2\n", "line 1: the tree is of version 2"},
         {"nibblemm-tree 1\ndevice\narch a\nprocessors 0\n", "line 4"},
         {"nibblemm-tree 1\ndevice\narch a\nprocessors 1\nflags 0\nschemes w5\n", "w5"},
+        {"nibblemm-tree 1\ndevice\narch a\nprocessors 1\nflags 0\nschemes w4a8\nend\n",
+         "a config must follow"},
         {HEADING "kept a 1 1 1 2\n", "line 7"},
         {HEADING "kept a 1 1" FIXED(nan), "nan"},
         {HEADING "kept a 1 1" FIXED(-1), "-1"},
