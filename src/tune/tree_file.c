@@ -76,7 +76,8 @@ static nmm_status read_model(parser *p) {
     tree *t = p->tree;
     size_t length = 0;
     for (const char *word; *(word = next_word(p)); length += strlen(word)) {
-        if (length + strlen(word) + 2 > sizeof t->model) return REFUSE("the name is too long");
+        if (length + (length > 0) + strlen(word) >= sizeof t->model)
+            return REFUSE("the name is too long");
         if (length) t->model[length++] = ' ';
         memcpy(t->model + length, word, strlen(word) + 1);
     }

@@ -40,8 +40,8 @@ TEST(structs) {
 TEST(symbol_versions) {
 #define QUOTED(symbol) #symbol
 #define COMPARE_SYMBOL(member, symbol, parameters)                                                 \
-    assert_true(sizeof(&(symbol)) > 0 &&                                                           \
-                (!strcmp(#symbol, QUOTED(symbol)) || !strcmp(#symbol, "cuEventElapsedTime")));
+    (void)sizeof(&(symbol)); /* it is declared */                                                  \
+    assert_true(!strcmp(#symbol, QUOTED(symbol)) || !strcmp(#symbol, "cuEventElapsedTime"));
     DRIVER_FUNCTIONS(COMPARE_SYMBOL)
 }
 
