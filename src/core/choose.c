@@ -44,8 +44,7 @@ static nmm_status find_named(const problem *p, const config_list *list, const ch
 }
 
 static void choose_untimed(nmm_context *context, const problem *p, const config_list *list,
-                           choice *chosen) {
-    const tree *t = nearest_tree(context, p, list);
+                           const tree *t, choice *chosen) {
     if (!t) {
         *chosen = (choice){list->items[context->backend->default_config(context, p, list)],
                            "the back end's rule for this shape"};
@@ -80,8 +79,8 @@ void rank_configs(nmm_context *context, const problem *p, config_list *ranked) {
     context->backend->list_configs(context, &bucket, ranked);
     if (!ranked->count) return;
     choice first;
-    choose_untimed(context, &bucket, ranked, &first);
     const tree *t = nearest_tree(context, &bucket, ranked);
+    choose_untimed(context, &bucket, ranked, t, &first);
     if (t) tree_rank(t, extent_of(t, context, p), ranked->items, ranked->count);
     for (int i = 0, suited = 0; i < ranked->count; i++) {
         config c = ranked->items[i];
@@ -104,7 +103,7 @@ nmm_status choose_config(nmm_context *context, const problem *p, const nmm_plan_
     if (!list->count) status = FAIL(NMM_UNAVAILABLE, "no config of this scheme fits the device");
     else if (options->config) status = find_named(p, list, options->config, chosen);
     else if (!choose_winner(context, &bucket, list, chosen))
-        choose_untimed(context, &bucket, list, chosen);
+        choose_untimed(context, &bucket, list, nearest_tree(context, &bucket, list), chosen);
     free(list);
     return status;
 }

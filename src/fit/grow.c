@@ -47,7 +47,8 @@ static branch fit_branch(const tree *t, const branch *parent, sample_set samples
     bool contends[MAX_CONFIGS] = {0};
     for (int i = 0; i < samples.count; i++) {
         const sample *s = samples.items[i];
-        double best = best_kept(t, s) ? best_kept(t, s)->microseconds : 0;
+        const option *fastest = best_kept(t, s);
+        double best = fastest ? fastest->microseconds : 0;
         for (const option *o = s->options; o < s->options + s->count; o++) {
             if (!t->entries[o->entry].kept) continue;
             add_option(&b.evidence[o->entry], s, o);
