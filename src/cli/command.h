@@ -28,7 +28,7 @@ enum {
     FLAG_HOLD_OUT = 1 << 20,
     FLAG_SHARE = 1 << 21,
     FLAG_TOLERANCE = 1 << 22,
-    FLAG_CONFIGS = 1 << 23,
+    FLAG_KEEP = 1 << 23,
     FLAG_LEAVES = 1 << 24,
     FLAG_OUT = 1 << 25,
     FLAG_TREES = 1 << 26,

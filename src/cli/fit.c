@@ -147,6 +147,6 @@ const command fit_command = {
         "in turn.\n\n"
         "--out gets a .tree file, which --trees and NIBBLEMM_TREES load; the same tree as C;\n"
         "and an SVG map of its choices and their regret.\n",
-    .flags = FLAG_SCHEME | FLAG_HOLD_OUT | FLAG_SHARE | FLAG_TOLERANCE | FLAG_CONFIGS |
-             FLAG_LEAVES | FLAG_OUT,
+    .flags = FLAG_SCHEME | FLAG_HOLD_OUT | FLAG_SHARE | FLAG_TOLERANCE | FLAG_KEEP | FLAG_LEAVES |
+             FLAG_OUT,
     .run = run_fit};

@@ -26,7 +26,7 @@ static const flag flags[] = {
     {FLAG_HOLD_OUT, "--hold-out", "LIST", "shapes whose N and K the fit must not see; as --shapes"},
     {FLAG_SHARE, "--share", NULL, "one tree for all the schemes"},
     {FLAG_TOLERANCE, "--tolerance", "PERCENT", "of time that pruning may lose (default: 0.25)"},
-    {FLAG_CONFIGS, "--configs", "COUNT", "the most to keep (default: 24)"},
+    {FLAG_KEEP, "--keep", "COUNT", "the most configs to keep (default: 24)"},
     {FLAG_LEAVES, "--leaves", "COUNT", "the most to grow (default: 4)"},
     {FLAG_OUT, "--out", "FOLDER", "where the results go"},
     {FLAG_ALL, "--all", NULL, "every config of every scheme, with every dtype of X"},
@@ -121,7 +121,7 @@ static nmm_status take_value(const flag *f, char *value, settings *s) {
     case FLAG_SAMPLE: return read_whole(f, value, 1, MAX_SAMPLE, &s->sample);
     case FLAG_SEED: return read_whole(f, value, 0, INT32_MAX, &s->seed);
     case FLAG_TOLERANCE: return read_amount(f, value, &s->tolerance);
-    case FLAG_CONFIGS: return read_whole(f, value, 1, MAX_CONFIGS, &s->most_configs);
+    case FLAG_KEEP: return read_whole(f, value, 1, MAX_CONFIGS, &s->most_configs);
     case FLAG_LEAVES: return read_whole(f, value, 1, MAX_LEAVES, &s->most_leaves);
     case FLAG_OUT: s->out = value; break;
     case FLAG_TREES: s->trees = value; break;

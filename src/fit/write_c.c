@@ -5,7 +5,6 @@
 #define WRITE_MEMBER(name, formula) "    float " #name ";\n"
 #define QUOTE(value) #value
 #define TEXT_OF(value) QUOTE(value)
-#define TERM_NAME(name, formula) #name,
 #define FORMULA_TEXT(name, formula) #formula,
 
 // clang-format off
@@ -53,12 +52,11 @@ static void write_identifier(FILE *to, const tree *t, int entry) {
 }
 
 static void write_offer(FILE *to, const tree *t, const cost *c, int indent) {
-    static const char *const names[] = {COST_TERMS(TERM_NAME)};
     fprintf(to, "%*soffer(&s, ", indent, "");
     write_identifier(to, t, c->entry);
-    fprintf(to, ", (weights){.%s = %.4g", names[0], c->weights[0]);
+    fprintf(to, ", (weights){.%s = %.4g", term_names[0], c->weights[0]);
     for (int i = 1; i < TERMS; i++)
-        if (c->weights[i] > 0) fprintf(to, ", .%s = %.4g", names[i], c->weights[i]);
+        if (c->weights[i] > 0) fprintf(to, ", .%s = %.4g", term_names[i], c->weights[i]);
     fputs("});\n", to);
 }
 

@@ -63,6 +63,8 @@ void write_tree(FILE *to, const fitting *f) {
     fprintf(to, "nibblemm-tree %d\ndevice %s\narch %s\nprocessors %d\nflags %u\nschemes",
             TREE_VERSION, t->model, t->arch, t->processors, t->flags);
     for (int i = 0; i < t->scheme_count; i++) fprintf(to, " %s", t->schemes[i]);
+    fputs("\nterms", to);
+    for (int i = 0; i < TERMS; i++) fprintf(to, " %s", term_names[i]);
     fprintf(to, "\n\n# Written by nibblemm fit.\n");
     write_summary(to, "# ", f);
     fputc('\n', to);

@@ -1,7 +1,8 @@
 #include "tune/tree.h"
 
-#define FEATURE_NAME(name, formula) #name,
-const char *const feature_names[FEATURES] = {TREE_FEATURES(FEATURE_NAME)};
+#define NAME(name, formula) #name,
+const char *const feature_names[FEATURES] = {TREE_FEATURES(NAME)};
+const char *const term_names[TERMS] = {COST_TERMS(NAME)};
 
 #define FORMULA(name, formula) (formula),
 

@@ -99,7 +99,7 @@ typedef struct tree {
     tree_node nodes[2 * MAX_LEAVES - 1]; /* the root first */
 } tree;
 
-extern const char *const feature_names[FEATURES];
+extern const char *const feature_names[FEATURES], *const term_names[TERMS];
 
 double feature_value(int feature, extent size);
 void cost_terms(extent size, const config *c, occupancy o, double terms[TERMS]);

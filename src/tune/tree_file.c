@@ -14,6 +14,7 @@ typedef struct parser {
     char text[MAX_TREE_LINE];
     const char *keyword; /* of the current line; "" at the end of the file */
     char *rest;
+    int term_count, terms[TERMS]; /* in the order of the file's weights */
     tree *tree;
 } parser;
 
@@ -48,6 +49,16 @@ static nmm_status expect(const parser *p, const char *keyword) {
     if (is_at(p, keyword)) return NMM_OK;
     if (!*p->keyword) return REFUSE("the file ends where \"%s\" must follow", keyword);
     return REFUSE("\"%.32s\" stands where \"%s\" must", p->keyword, keyword);
+}
+
+static bool has_more_words(const parser *p) { return p->rest[strspn(p->rest, SPACES)]; }
+
+static nmm_status read_one_of(parser *p, const char *const *names, int count, const char *kind,
+                              int *index) {
+    const char *name = next_word(p);
+    for (*index = 0; *index < count; ++*index)
+        if (!strcmp(names[*index], name)) return NMM_OK;
+    return REFUSE("\"%.32s\" is no %s", name, kind);
 }
 
 static nmm_status read_number(parser *p, double least, double most, double *number) {
@@ -93,7 +104,19 @@ static nmm_status read_schemes(parser *p) {
         nmm_format format;
         TRY(read_name(p, name));
         TRY(parse_scheme(name, &format));
-    } while (p->rest[strspn(p->rest, SPACES)]);
+    } while (has_more_words(p));
+    return NMM_OK;
+}
+
+/* A term that the file lacks weighs nothing, so a tree outlives the arrival of new ones. */
+static nmm_status read_terms(parser *p) {
+    do {
+        int term;
+        TRY(read_one_of(p, term_names, TERMS, "term", &term));
+        for (int i = 0; i < p->term_count; i++)
+            if (p->terms[i] == term) return REFUSE("\"%s\" stands twice", term_names[term]);
+        p->terms[p->term_count++] = term;
+    } while (has_more_words(p));
     return NMM_OK;
 }
 
@@ -120,14 +143,16 @@ static nmm_status read_heading(parser *p) {
     t->flags = (uint32_t)flags;
     TRY(start_line(p, "schemes"));
     TRY(read_schemes(p));
+    TRY(start_line(p, "terms"));
+    TRY(read_terms(p));
     return next_line(p);
 }
 
 static nmm_status read_weights(parser *p, cost *c) {
-    for (int i = 0; i < TERMS; i++) {
+    for (int i = 0; i < p->term_count; i++) {
         double weight;
         TRY(read_number(p, 0, LARGEST_NUMBER, &weight));
-        c->weights[i] = (float)weight;
+        c->weights[p->terms[i]] = (float)weight;
     }
     return next_line(p);
 }
@@ -173,10 +198,7 @@ static nmm_status read_node(parser *p, int depth, int *index) {
     tree_node *node = &t->nodes[*index];
     if (!is_at(p, "if")) return read_leaf(p, node);
     if (depth == MAX_TREE_DEPTH) return REFUSE("a tree is at most %d deep", MAX_TREE_DEPTH);
-    const char *name = next_word(p);
-    while (node->feature < FEATURES && strcmp(feature_names[node->feature], name) != 0)
-        node->feature++;
-    if (node->feature == FEATURES) return REFUSE("\"%.32s\" is no feature", name);
+    TRY(read_one_of(p, feature_names, FEATURES, "feature", &node->feature));
     if (strcmp(next_word(p), "<=") != 0) return REFUSE("\"<=\" must follow the feature");
     TRY(read_number(p, 0, LARGEST_NUMBER, &node->threshold));
     TRY(next_line(p));

@@ -7,10 +7,10 @@
 #include "cuda/offline.h"
 #include "tune/forest.h"
 
-#define HEADING                                                                                    \
-    "nibblemm-tree 1\ndevice A card\narch sm_80\nprocessors 100\nflags 0\nschemes w4a8\n"
-#define FIXED(us) " " #us " 0 0 0 0 0 0 0 0 0 0 0\n"
-#define PER_WAVE(us) " 0 " #us " 0 0 0 0 0 0 0 0 0 0\n"
+#define DEVICE "nibblemm-tree 1\ndevice A card\narch sm_80\nprocessors 100\nflags 0\nschemes w4a8\n"
+#define HEADING DEVICE "terms waves fixed\n"
+#define FIXED(us) " 0 " #us "\n"
+#define PER_WAVE(us) " " #us " 0\n"
 #define ENTRIES "kept small 1 1" FIXED(9) "kept large 1 1" FIXED(6) "spare odd 1 1" FIXED(5.5)
 
 static const char example[] = HEADING ENTRIES
@@ -61,9 +61,11 @@ TEST(a_bad_tree_is_refused_by_its_line) {
         {"nibblemm-tree 2\n", "line 1: the tree is of version 2"},
         {"nibblemm-tree 1\ndevice\narch a\nprocessors 0\n", "line 4"},
         {"nibblemm-tree 1\ndevice\narch a\nprocessors 1\nflags 0\nschemes w5\n", "w5"},
-        {"nibblemm-tree 1\ndevice\narch a\nprocessors 1\nflags 0\nschemes w4a8\nend\n",
-         "a config must follow"},
-        {HEADING "kept a 1 1 1 2\n", "line 7"},
+        {DEVICE "end\n", "\"terms\" must"},
+        {DEVICE "terms fixed height\n", "\"height\" is no term"},
+        {DEVICE "terms fixed fixed\n", "twice"},
+        {HEADING "end\n", "a config must follow"},
+        {HEADING "kept a 1 1 1\n", "line 8"},
         {HEADING "kept a 1 1" FIXED(nan), "nan"},
         {HEADING "kept a 1 1" FIXED(-1), "-1"},
         {HEADING "kept a 1 1 1" FIXED(1), "follows the line's last value"},
