@@ -76,7 +76,7 @@ def quantize_activations(x: Array, w: Weight, *, pack: bool = False) -> tuple[Ar
 
 
 def configs(
-    w: Weight, m: int, x_dtype: Any = None, *, fast_accumulation: bool = False
+    w: Weight, m: int, x_dtype: Any = None, *, fast_accumulation: bool = False, overlap: bool = False
 ) -> list[str]:
     """The names of the configs worth trying for `m` rows of `x_dtype`, on the weight's device.
 
@@ -84,5 +84,5 @@ def configs(
     """
     check_weight("w", w)
     problem = (w._format.raw, activation_dtype(w, x_dtype), row_count(m))
-    flags = product_flags(fast_accumulation, overlap=False)
+    flags = product_flags(fast_accumulation, overlap)
     return _native.list_configs(place_of("w", w._packed).context, *problem, flags)
