@@ -12,6 +12,8 @@
 #define MOST_RUNS_IN_LAP 256
 /* From here on a cold start is lost in the noise, and a check's time is as good as any. */
 #define LONG_RUN_MICROSECONDS 500.0
+/* And from here on, repeating a run says more about the device's heat than about the config. */
+#define VERY_LONG_RUN_MICROSECONDS 2500.0
 
 const race_rules quick_race = {.rounds = 3, .lap_microseconds = 100, .drop_beyond = 1.2};
 
@@ -140,10 +142,10 @@ nmm_status race_finalists(track *t, runner *runners, int count, double deadline)
            runners[close].microseconds <= FINALIST_MARGIN * runners[0].microseconds)
         close++;
     if (close < 2 || has_passed(deadline)) return NMM_OK;
-    bool is_long = runners[0].microseconds >= LONG_RUN_MICROSECONDS;
-    TRY(race(
-        t, runners, close,
-        (race_rules){.rounds = is_long ? 3 : 5, .lap_microseconds = 300, .deadline = deadline}));
+    double run = runners[0].microseconds;
+    int rounds = run >= VERY_LONG_RUN_MICROSECONDS ? 1 : run >= LONG_RUN_MICROSECONDS ? 3 : 5;
+    TRY(race(t, runners, close,
+             (race_rules){.rounds = rounds, .lap_microseconds = 300, .deadline = deadline}));
     sort_runners(runners, close);
     return NMM_OK;
 }
