@@ -3,10 +3,12 @@
 #include <inttypes.h>
 
 #include "core/format.h"
+#include "core/sort.h"
 #include "verify/watchdog.h"
 
 #define SAMPLED_ROWS 6
 #define SAMPLED_COLS 48
+#define MOST_BATCHES 7
 #define MOST_GRAPH_NODES 256 /* a longer graph is slow to build */
 
 nmm_problem without_pass(const nmm_problem *whole) {
@@ -47,28 +49,22 @@ nmm_status prepare_workload(stage *s, const ref_weight *period, workload *w) {
     return stage_reserve(s, Y, elements_bytes(p.y_dtype, p.m * p.n));
 }
 
-/* The median of three batches, after a short one that warms up. No run is replayed. */
-static nmm_status time_fresh_batches(stage *s, timed_run run, void *argument, int count,
-                                     double *microseconds) {
-    lap laps[] = {{.runs = (count + 3) / 4}, {.runs = count}, {.runs = count}, {.runs = count}};
-    TRY(s->device->backend->time_laps(s->device, run, argument, laps, COUNT_OF(laps)));
-    double a = laps[1].microseconds, b = laps[2].microseconds, c = laps[3].microseconds;
-    *microseconds = fmax(fmin(a, b), fmin(fmax(a, b), c));
-    return NMM_OK;
-}
-
-/* Sizes the batches from the time of a single run, so that none is longer than it needs to be. */
+/* The median of several batches, which are sized from the time of a single run. */
 static nmm_status time_batches(stage *s, timed_run run, void *argument, double once,
                                double *microseconds) {
-    bool gpu = is_gpu(s->device);
-    double batch = gpu ? 1000 : 10000;
-    int64_t count = (int64_t)fmin(ceil(batch / fmax(once, 1)), MOST_GRAPH_NODES);
-    if (gpu && s->weight_copies > MOST_GRAPH_NODES)
-        return time_fresh_batches(s, run, argument, (int)count, microseconds);
+    bool gpu = is_gpu(s->device), replays = gpu && s->weight_copies <= MOST_GRAPH_NODES;
+    double batch = gpu ? 1000 : 10000, times[MOST_BATCHES];
+    int64_t runs = (int64_t)fmin(ceil(batch / fmax(once, 1)), MOST_GRAPH_NODES);
     /* A graph replays the copies that it captured, so it must hold them all. */
-    if (gpu) count = round_up(count, s->weight_copies);
-    int repeats = once > 10 * batch ? 3 : once > batch ? 5 : 7;
-    return s->device->backend->time(s->device, run, argument, (int)count, repeats, microseconds);
+    if (replays) runs = round_up(runs, s->weight_copies);
+    int batches = once > 10 * batch || gpu != replays ? 3 : once > batch ? 5 : MOST_BATCHES;
+    lap laps[MOST_BATCHES + 1]; /* the first warms up */
+    for (int i = 0; i <= batches; i++) laps[i] = (lap){(int)runs, replays && i > 0, 0};
+    TRY(s->device->backend->time_laps(s->device, run, argument, laps, batches + 1));
+    for (int i = 0; i < batches; i++) times[i] = laps[i + 1].microseconds;
+    sort_doubles(times, batches);
+    *microseconds = times[batches / 2];
+    return NMM_OK;
 }
 
 typedef struct product_run {
@@ -167,7 +163,7 @@ nmm_status measure_baseline(stage *s, baseline *b, shape size, double *microseco
     TRY(stage_rows(s, X, &x, size.m, &placed));
     TRY(stage_reserve(s, Y, elements_bytes(x.dtype, size.m * size.n)));
     dense_run r = {s, b, size};
-    double once;
-    TRY(s->device->backend->time(s->device, run_dense, &r, 1, 1, &once));
-    return time_batches(s, run_dense, &r, once, microseconds);
+    lap once[] = {{.runs = 1}, {.runs = 1}}; /* the first sets the library up */
+    TRY(s->device->backend->time_laps(s->device, run_dense, &r, once, COUNT_OF(once)));
+    return time_batches(s, run_dense, &r, once[1].microseconds, microseconds);
 }

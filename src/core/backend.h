@@ -54,12 +54,13 @@ static inline view row_scales_of(const operands *o, const layout *l) {
 /* A config that is ready to launch: one block from malloc, which the caller frees. */
 typedef struct kernel kernel;
 
-/* Queues run number `index` of something to be timed. */
+/* Queues one run of something to be timed, in lap `index`. */
 typedef nmm_status (*timed_run)(void *argument, int index, void *stream);
 
 /* Runs that are timed together. */
 typedef struct lap {
     int runs;
+    bool replays;        /* it has the runs of the lap before, which a back end may have recorded */
     double microseconds; /* of one of them */
 } lap;
 
@@ -81,11 +82,8 @@ typedef struct backend {
     /* Enough for any M up to `m`. */
     size_t (*workspace_bytes)(const kernel *k, int64_t m);
     nmm_status (*launch)(nmm_context *context, const kernel *k, const operands *o);
-    /* The time of one run, in microseconds: the median over `repeats` batches of `count` runs. */
-    nmm_status (*time)(nmm_context *context, timed_run run, void *argument, int count, int repeats,
-                       double *microseconds);
     /* Times each lap once, back to back, after the default stream's work. `run` gets the lap's
-     * index. Unlike `time` it replays nothing, so every run can have operands of its own. */
+     * index. */
     nmm_status (*time_laps)(nmm_context *context, timed_run run, void *argument, lap *laps,
                             int count);
     /* Whether work on the stream would be recorded, and not run. NULL if that never happens. */

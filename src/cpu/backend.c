@@ -4,7 +4,6 @@
 #include "core/clock.h"
 #include "core/context.h"
 #include "core/error.h"
-#include "core/sort.h"
 #include "cpu/cpu.h"
 
 #define ALLOCATION_ALIGNMENT 64
@@ -20,23 +19,6 @@ static nmm_status cpu_open(nmm_context *context, int index, const char *arch) {
 }
 
 static void cpu_close(nmm_context *context) { context->state = NULL; }
-
-static nmm_status cpu_time(nmm_context *context, timed_run run, void *argument, int count,
-                           int repeats, double *microseconds) {
-    (void)context;
-    double *batches = malloc((size_t)repeats * sizeof *batches);
-    if (!batches) return NO_MEMORY("timings");
-    nmm_status status = NMM_OK;
-    for (int batch = 0; batch < repeats; batch++) {
-        double start = seconds_now();
-        for (int i = 0; i < count && status == NMM_OK; i++) status = run(argument, i, NULL);
-        batches[batch] = 1e6 * (seconds_now() - start) / count;
-    }
-    sort_doubles(batches, repeats);
-    *microseconds = batches[repeats / 2];
-    free(batches);
-    return status;
-}
 
 static nmm_status cpu_time_laps(nmm_context *context, timed_run run, void *argument, lap *laps,
                                 int count) {
@@ -107,7 +89,6 @@ const backend cpu_backend = {
     .compile = cpu_compile,
     .workspace_bytes = cpu_workspace_bytes,
     .launch = cpu_launch,
-    .time = cpu_time,
     .time_laps = cpu_time_laps,
     .run_rows_job = cpu_run_rows_job,
     .run_weight_job = cpu_run_weight_job,

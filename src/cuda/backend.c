@@ -123,7 +123,6 @@ const backend cuda_backend = {
     .compile = gpu_compile,
     .workspace_bytes = gpu_workspace_bytes,
     .launch = gpu_launch,
-    .time = gpu_time,
     .time_laps = gpu_time_laps,
     .is_capturing = gpu_is_capturing,
     .run_rows_job = gpu_run_rows_job,

@@ -59,8 +59,6 @@ nmm_status gpu_copy(nmm_context *context, void *to, size_t to_pitch, const void 
                     size_t from_pitch, size_t bytes, size_t rows, void *stream);
 nmm_status gpu_fill(nmm_context *context, void *to, uint8_t byte, size_t bytes, void *stream);
 nmm_status gpu_synchronize(nmm_context *context, void *stream);
-nmm_status gpu_time(nmm_context *context, timed_run run, void *argument, int count, int repeats,
-                    double *microseconds);
 nmm_status gpu_time_laps(nmm_context *context, timed_run run, void *argument, lap *laps, int count);
 bool gpu_is_capturing(nmm_context *context, void *stream);
 

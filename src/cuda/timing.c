@@ -3,26 +3,17 @@
 
 #include "cuda/gpu.h"
 
-#define MAX_REPEATS 63
-
-typedef struct stopwatch {
-    void *stream, *instance;
-    void *events[MAX_REPEATS + 1];
-} stopwatch;
-
 /* The stream is our own, so it first waits for the default one, which made the operands. */
 static nmm_status open_stream(void **stream) {
     TRY(driver_status(driver.synchronize(NULL), "the GPU's work"));
     return driver_status(driver.create_stream(stream, STREAM_NON_BLOCKING), "making a stream");
 }
 
-/* Every run gets `index`, or its own number if that is negative. */
 static nmm_status capture(void *stream, timed_run run, void *argument, int index, int count,
                           void **instance) {
     TRY(driver_status(driver.begin_capture(stream, CAPTURE_RELAXED), "starting a capture"));
     nmm_status status = NMM_OK;
-    for (int i = 0; i < count && status == NMM_OK; i++)
-        status = run(argument, index < 0 ? i : index, stream);
+    for (int i = 0; i < count && status == NMM_OK; i++) status = run(argument, index, stream);
     void *graph = NULL;
     int result = driver.end_capture(stream, &graph);
     if (status == NMM_OK && result == 0) result = driver.instantiate_graph(instance, graph, 0);
@@ -30,49 +21,8 @@ static nmm_status capture(void *stream, timed_run run, void *argument, int index
     return status == NMM_OK ? driver_status(result, "capturing a graph") : status;
 }
 
-static int by_value(const void *a, const void *b) {
-    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
-}
-
-/* The first replay is a warm-up: the clock starts where it ends. */
-static nmm_status replay(stopwatch *w, int repeats, float *median_ms) {
-    int result = 0;
-    for (int i = 0; i <= repeats && result == 0; i++)
-        result = driver.create_event(&w->events[i], 0);
-    for (int i = 0; i <= repeats && result == 0; i++) {
-        result = driver.launch_graph(w->instance, w->stream);
-        if (result == 0) result = driver.record_event(w->events[i], w->stream);
-    }
-    if (result == 0) result = driver.synchronize(w->stream);
-    float times[MAX_REPEATS];
-    for (int i = 0; i < repeats && result == 0; i++)
-        result = driver.event_interval(&times[i], w->events[i], w->events[i + 1]);
-    if (result != 0) return driver_failure(result, "timing");
-    qsort(times, (size_t)repeats, sizeof *times, by_value);
-    *median_ms = times[repeats / 2];
-    return NMM_OK;
-}
-
-nmm_status gpu_time(nmm_context *context, timed_run run, void *argument, int count, int repeats,
-                    double *microseconds) {
-    visit v;
-    stopwatch w = {0};
-    float milliseconds = 0;
-    TRY(enter_gpu(gpu_of(context), &v));
-    nmm_status status = open_stream(&w.stream);
-    if (status == NMM_OK) status = run(argument, 0, w.stream);
-    if (status == NMM_OK) status = capture(w.stream, run, argument, -1, count, &w.instance);
-    if (status == NMM_OK)
-        status = replay(&w, (int)larger(1, smaller(repeats, MAX_REPEATS)), &milliseconds);
-    *microseconds = 1000.0 * milliseconds / count;
-    for (int i = 0; i < COUNT_OF(w.events) && w.events[i]; i++) driver.destroy_event(w.events[i]);
-    if (w.instance) driver.destroy_instance(w.instance);
-    if (w.stream) driver.destroy_stream(w.stream);
-    return leave_gpu(&v, status);
-}
-
 typedef struct lap_record {
-    void *instance; /* NULL for a single run, which needs no graph */
+    void *instance; /* NULL for a replay, and for a single run, which needs no graph */
     void *start;
 } lap_record;
 
@@ -81,16 +31,18 @@ static nmm_status run_laps(void *stream, timed_run run, void *argument, lap *lap
                            lap_record *records) {
     for (int i = 0; i <= count; i++) {
         TRY(driver_status(driver.create_event(&records[i].start, 0), "timing"));
-        if (i == count || laps[i].runs == 1) continue;
+        if (i == count || laps[i].runs == 1 || laps[i].replays) continue;
         TRY(capture(stream, run, argument, i, laps[i].runs, &records[i].instance));
         TRY(driver_status(driver.upload_graph(records[i].instance, stream), "uploading a graph"));
     }
-    for (int i = 0; i <= count; i++) {
+    void *instance = NULL;
+    for (int i = 0; i < count; i++) {
         TRY(driver_status(driver.record_event(records[i].start, stream), "timing"));
-        if (records[i].instance)
-            TRY(driver_status(driver.launch_graph(records[i].instance, stream), "timing"));
-        else if (i < count) TRY(run(argument, i, stream));
+        if (!laps[i].replays) instance = records[i].instance;
+        TRY(instance ? driver_status(driver.launch_graph(instance, stream), "timing")
+                     : run(argument, i, stream));
     }
+    TRY(driver_status(driver.record_event(records[count].start, stream), "timing"));
     TRY(driver_status(driver.synchronize(stream), "the GPU's work"));
     for (int i = 0; i < count; i++) {
         float milliseconds;
