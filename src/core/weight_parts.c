@@ -116,6 +116,9 @@ weight_job whole_weight_job(weight_task task, const layout *l, void *packed) {
 }
 
 nmm_status run_job(const scratch *s, const weight_job *job) {
+    if (job->task == TASK_PACK && job->first_row == 0 && has_excess(&job->layout))
+        TRY(s->context->backend->fill(s->context, job->packed + job->layout.row_scales_at, 0xFF,
+                                      EXCESS_BYTES, s->stream));
     return s->context->backend->run_weight_job(s->context, job, s->stream);
 }
 

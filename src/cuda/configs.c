@@ -11,21 +11,23 @@ static const tiling tilings[] = {
     {PATH_MMA, 8, 1, 1, 4, 1, 2},     {PATH_MMA, 8, 2, 1, 1, 4, 1},
     {PATH_MMA, 8, 2, 1, 2, 2, 4},     {PATH_MMA, 8, 2, 1, 4, 1, 2},
     {PATH_MMA, 16, 1, 1, 1, 4, 2},    {PATH_MMA, 16, 1, 1, 2, 2, 4},
-    {PATH_MMA, 16, 1, 1, 4, 1, 2},    {PATH_MMA, 16, 2, 1, 2, 2, 4},
-    {PATH_MMA, 16, 2, 1, 4, 1, 2},    {PATH_WGMMA, 8, 1, 1, 2, 2, 4},
-    {PATH_WGMMA, 8, 1, 1, 4, 1, 2},   {PATH_WGMMA, 16, 1, 1, 2, 2, 2},
+    {PATH_MMA, 16, 1, 1, 4, 1, 2},    {PATH_WGMMA, 8, 1, 1, 2, 2, 4},
+    {PATH_WGMMA, 8, 1, 1, 3, 1, 2},   {PATH_WGMMA, 8, 1, 1, 4, 1, 2},
+    {PATH_WGMMA, 16, 1, 1, 2, 2, 2},  {PATH_WGMMA, 16, 1, 1, 3, 1, 2},
     {PATH_WGMMA, 16, 1, 1, 4, 1, 2},  {PATH_WGMMA, 32, 1, 1, 2, 2, 2},
-    {PATH_WGMMA, 32, 1, 1, 4, 1, 2},  {PATH_WGMMA, 32, 1, 2, 1, 2, 2},
-    {PATH_WGMMA, 48, 1, 1, 2, 1, 2},  {PATH_WGMMA, 64, 1, 1, 1, 2, 2},
-    {PATH_WGMMA, 64, 1, 1, 2, 1, 4},  {PATH_WGMMA, 64, 1, 1, 3, 1, 2},
-    {PATH_WGMMA, 64, 1, 2, 1, 2, 1},  {PATH_WGMMA, 64, 1, 2, 2, 1, 2},
-    {PATH_WGMMA, 64, 1, 3, 1, 1, 2},  {PATH_WGMMA, 64, 1, 4, 1, 1, 2},
-    {PATH_WGMMA, 80, 1, 2, 1, 1, 2},  {PATH_WGMMA, 96, 1, 1, 2, 1, 2},
-    {PATH_WGMMA, 96, 1, 2, 1, 1, 2},  {PATH_WGMMA, 128, 1, 1, 1, 1, 2},
+    {PATH_WGMMA, 32, 1, 1, 3, 1, 2},  {PATH_WGMMA, 32, 1, 1, 4, 1, 2},
+    {PATH_WGMMA, 32, 1, 2, 1, 2, 2},  {PATH_WGMMA, 48, 1, 1, 2, 1, 2},
+    {PATH_WGMMA, 64, 1, 1, 1, 2, 2},  {PATH_WGMMA, 64, 1, 1, 2, 1, 4},
+    {PATH_WGMMA, 64, 1, 1, 3, 1, 2},  {PATH_WGMMA, 64, 1, 2, 1, 2, 1},
+    {PATH_WGMMA, 64, 1, 2, 2, 1, 2},  {PATH_WGMMA, 64, 1, 3, 1, 1, 2},
+    {PATH_WGMMA, 64, 1, 4, 1, 1, 2},  {PATH_WGMMA, 80, 1, 2, 1, 1, 2},
+    {PATH_WGMMA, 96, 1, 1, 2, 1, 2},  {PATH_WGMMA, 96, 1, 2, 1, 1, 2},
+    {PATH_WGMMA, 96, 1, 3, 1, 1, 1},  {PATH_WGMMA, 128, 1, 1, 1, 1, 2},
     {PATH_WGMMA, 128, 1, 1, 1, 2, 1}, {PATH_WGMMA, 128, 1, 1, 2, 1, 1},
     {PATH_WGMMA, 128, 1, 2, 1, 1, 2}, {PATH_WGMMA, 128, 1, 3, 1, 1, 2},
     {PATH_WGMMA, 128, 2, 2, 1, 1, 1}, {PATH_WGMMA, 160, 1, 2, 1, 1, 1},
-    {PATH_WGMMA, 192, 1, 2, 1, 1, 1}, {PATH_WGMMA, 256, 1, 2, 1, 1, 1},
+    {PATH_WGMMA, 160, 1, 3, 1, 1, 1}, {PATH_WGMMA, 192, 1, 2, 1, 1, 1},
+    {PATH_WGMMA, 192, 1, 3, 1, 1, 1}, {PATH_WGMMA, 256, 1, 2, 1, 1, 1},
     {PATH_AMPERE, 8, 1, 1, 1, 2, 4},  {PATH_AMPERE, 8, 1, 1, 2, 2, 4},
     {PATH_AMPERE, 8, 1, 1, 4, 1, 2},  {PATH_AMPERE, 8, 2, 1, 2, 2, 4},
     {PATH_AMPERE, 16, 1, 1, 1, 2, 4}, {PATH_AMPERE, 16, 1, 1, 2, 2, 4},
@@ -53,21 +55,23 @@ static bool suits(const target *t, const problem *p, const geometry *g) {
     return tile_m >= 64 ? !crowded || !is_hopper(t) : tiles <= 2 * (int64_t)t->sms && m_tiles <= 10;
 }
 
-static void add_config(const target *t, const problem *p, int row, variation v, config_list *list) {
+static void add_config(const target *t, const problem *p, int row, int parts, bool register_table,
+                       config_list *list) {
     static const char *const paths[] = {"wgmma", "mma", "async"};
     geometry g;
-    if (list->count == MAX_CONFIGS || !fit_geometry(t, p, tilings[row], v, &g)) return;
+    if (list->count == MAX_CONFIGS || !fit_geometry(t, p, tilings[row], parts, register_table, &g))
+        return;
     config *c = &list->items[list->count++];
     *c = (config){.tile_m = g.tiling.m,
                   .tile_n = g.tile_blocks * BLOCK_ROWS,
                   .tile_k = g.stage_blocks * BLOCK_COLS,
-                  .split_k = v.parts,
+                  .split_k = parts,
                   .suits_m = suits(t, p, &g),
-                  .variant = 2 * row + v.register_table};
+                  .variant = 2 * row + register_table};
     text name = text_in(c->name, sizeof c->name);
     append(&name, "%s-m%d-n%d-g%dx%d-c%d-k%d%s", paths[g.tiling.path], c->tile_m, c->tile_n,
-           g.tiling.groups_n, g.tiling.groups_k, g.tiling.ctas, v.parts,
-           v.register_table ? "-regs" : "");
+           g.tiling.groups_n, g.tiling.groups_k, g.tiling.ctas, parts,
+           register_table ? "-regs" : "");
 }
 
 void list_target_configs(const target *t, const problem *p, config_list *list) {
@@ -80,14 +84,13 @@ void list_target_configs(const target *t, const problem *p, config_list *list) {
         bool without = l->values != VALUES_TABLE || l->bits == 4;
         for (int regs = !without; regs <= in_registers; regs++)
             for (int parts = 1; parts <= smaller(tilings[row].most_parts, MAX_PARTS); parts *= 2)
-                add_config(t, p, row, (variation){parts, regs}, list);
+                add_config(t, p, row, parts, regs, list);
     }
 }
 
 geometry config_geometry(const target *t, const problem *p, const config *c) {
     geometry g;
-    variation v = {c->split_k, c->variant % 2};
-    (void)fit_geometry(t, p, tilings[c->variant / 2], v, &g);
+    (void)fit_geometry(t, p, tilings[c->variant / 2], c->split_k, c->variant % 2, &g);
     return g;
 }
 

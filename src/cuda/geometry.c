@@ -1,7 +1,10 @@
 #include "cuda/geometry.h"
 
-#define LENT_REGISTERS 232   /* what a consumer has once the loader's warpgroup gives up its own */
-#define WORKING_REGISTERS 28 /* addresses, counters and the decoder's temporaries */
+#define FEWEST_HELPER_REGISTERS 32
+#define MOST_UNLENT_REGISTERS 144
+#define SPARE_REGISTERS 8    /* where they can be had: the estimate is rough */
+#define WORKING_REGISTERS 24 /* addresses and counters */
+#define DECODER_REGISTERS 4
 #define FEWEST_STAGES 2
 
 int mma_dtype_of(const target *t, const problem *p) {
@@ -14,7 +17,8 @@ int mma_dtype_of(const target *t, const problem *p) {
 
 static decoder_part decoder_for(const layout *l, int mma_dtype, bool register_table) {
     if (!dtype_is_float(mma_dtype)) return DECODE_DIRECT;
-    if (l->values == VALUES_UNIFORM) return DECODE_UNIFORM;
+    if (l->values == VALUES_UNIFORM)
+        return mma_dtype == DTYPE_F16 ? DECODE_UNIFORM : DECODE_SUBNORMAL;
     if (l->values == VALUES_E4M3) return DECODE_E4M3;
     return register_table ? DECODE_TABLE_REGISTERS : DECODE_TABLE_SHARED;
 }
@@ -43,14 +47,15 @@ static int registers_needed(const problem *p, const geometry *g) {
     int sums = (s->strips + (g->scales_sums ? at_once : 0)) * s->m / 2;
     int block_fragments = 2 * dtype_bits(g->mma_dtype);
     int fragments = at_once * (s->path == PATH_WGMMA ? block_fragments : block_fragments / 2);
-    if (g->reads_codes) fragments = 0;
     /* For a large tile, the assembler loads and decodes far ahead of mma.sync. */
     if (s->path != PATH_WGMMA && s->strips * s->m >= 128) fragments *= 3;
+    int decoding = g->reads_codes ? 0 : fragments + DECODER_REGISTERS;
     int side_values = s->strips * (l->group ? 2 : 4) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
     if (g->scales_sums && at_once > 1) side_values += 4 * (l->block_groups / 2);
+    if (!g->scales_sums) side_values += s->strips * l->block_groups;
     int table = g->decoder == DECODE_TABLE_REGISTERS ? 8 : 0;
     int block_scales = feeds_scales(l) ? s->m / 4 : 0; /* of X, one for each row */
-    return sums + fragments + side_values + table + block_scales + WORKING_REGISTERS;
+    return sums + decoding + side_values + table + block_scales + WORKING_REGISTERS;
 }
 
 /* Each quarter of an SM has 512 registers for a lane, and hands them out in eights. */
@@ -66,14 +71,23 @@ static bool fit_threads(const target *t, const problem *p, geometry *g) {
                                          : (g->writer == WRITE_SHEETS ? 64 : 32);
     g->threads = consumers + helpers + (feeds ? 32 : 0);
     if (g->threads * s->ctas > (t->shared_per_sm > 128 << 10 ? 2048 : 1536)) return false;
-    bool may_lend = s->path == PATH_WGMMA && consumers == 2 * GROUP_THREADS && s->ctas == 1;
-    g->lends_registers = may_lend && needed > 144;
-    if (g->lends_registers) g->threads = consumers + GROUP_THREADS;
-    return needed <= (g->lends_registers ? LENT_REGISTERS : registers_for(g->threads, s->ctas));
+    int groups = s->groups_n * s->groups_k, own = registers_for(g->threads, s->ctas);
+    bool may_lend = s->path == PATH_WGMMA && groups > 1 && s->ctas == 1;
+    if (!may_lend || needed <= smaller(own - SPARE_REGISTERS, MOST_UNLENT_REGISTERS))
+        return needed <= own;
+    /* The helpers become a whole warpgroup, which hands the consumers what it can spare. */
+    g->threads = consumers + GROUP_THREADS;
+    int pool = (groups + 1) * registers_for(g->threads, 1);
+    g->consumer_registers = (pool - FEWEST_HELPER_REGISTERS) / groups / 8 * 8;
+    g->helper_registers = pool - groups * g->consumer_registers;
+    return needed <= g->consumer_registers;
 }
 
-static bool fit_shared_memory(const target *t, const layout *l, geometry *g) {
+static bool fit_shared_memory(const target *t, const layout *l, int run, geometry *g) {
     const tiling *s = &g->tiling;
+    g->run = run;
+    g->stage_blocks = s->groups_k * run;
+    g->stage_sheets = g->stage_blocks * dtype_bits(g->mma_dtype) / 8;
     int quads = s->strips * s->m / 8, quad_bytes = s->groups_n * GROUP_THREADS * QUAD_BYTES;
     int table_entries = g->decoder == DECODE_TABLE_SHARED ? ((1 << l->bits) - 1) * 0x11 + 1 : 0;
     g->owned_quads = (int)ceil_div(quads, g->parts);
@@ -95,18 +109,27 @@ static bool lags(const layout *l, const geometry *g) {
     return g->reads_codes || g->tiling.strips * g->tiling.m <= 128;
 }
 
-bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, geometry *g) {
-    *g = (geometry){.tiling = shape, .parts = v.parts, .mma_dtype = mma_dtype_of(t, p)};
-    g->decoder = decoder_for(&p->layout, g->mma_dtype, v.register_table);
+/* A wide, short tile takes many small copies for little work, which two blocks a stage halve. */
+static bool gains_by_long_runs(const layout *l, const geometry *g) {
+    return g->writer == WRITE_SHEETS && g->tiling.m == 64 && g->tile_blocks > 2 && l->bits <= 4 &&
+           !g->scales_sums;
+}
+
+bool fit_geometry(const target *t, const problem *p, tiling shape, int parts, bool register_table,
+                  geometry *g) {
+    *g = (geometry){.tiling = shape, .parts = parts, .mma_dtype = mma_dtype_of(t, p)};
+    g->decoder = decoder_for(&p->layout, g->mma_dtype, register_table);
     g->writer = writer_for(p, g);
     g->scales_sums = scales_sums(p, g);
     /* With floating-point X that is a choice, and it takes more registers. */
     if (!p->layout.x_codes && !fit_threads(t, p, g)) g->scales_sums = false;
     g->reads_codes = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT && p->layout.bits == 8;
-    g->run = g->mma_dtype == DTYPE_I4 ? 2 : 1; /* a group takes whole sheets */
+    g->narrows = shape.groups_n > 1 && parts == 1;
     g->tile_blocks = shape.groups_n * shape.strips;
-    g->stage_blocks = shape.groups_k * g->run;
-    g->stage_sheets = g->stage_blocks * dtype_bits(g->mma_dtype) / 8;
     g->lags = shape.path == PATH_WGMMA && lags(&p->layout, g);
-    return fit_threads(t, p, g) && fit_shared_memory(t, &p->layout, g);
+    if (!fit_threads(t, p, g)) return false;
+    /* A group takes whole sheets. */
+    if (g->mma_dtype == DTYPE_I4) return fit_shared_memory(t, &p->layout, 2, g);
+    return (gains_by_long_runs(&p->layout, g) && fit_shared_memory(t, &p->layout, 2, g)) ||
+           fit_shared_memory(t, &p->layout, 1, g);
 }

@@ -20,15 +20,10 @@ typedef struct tiling {
     int most_parts; /* of K that it is offered with */
 } tiling;
 
-/* What a config adds to its tiling. */
-typedef struct variation {
-    int parts; /* of K */
-    bool register_table;
-} variation;
-
 typedef enum decoder_part {
     DECODE_DIRECT,
     DECODE_UNIFORM,
+    DECODE_SUBNORMAL,
     DECODE_E4M3,
     DECODE_TABLE_SHARED,
     DECODE_TABLE_REGISTERS
@@ -42,8 +37,11 @@ typedef struct geometry {
     int mma_dtype;
     decoder_part decoder;
     writer_part writer;
-    bool scales_sums, reads_codes, lags, lends_registers;
+    bool scales_sums, reads_codes, lags;
+    bool narrows; /* a tile may leave out its last warpgroups */
     int run, threads;
+    int consumer_registers,
+        helper_registers; /* once the helpers have lent theirs; 0 if they don't */
     int tile_blocks, stage_blocks, stage_sheets, owned_quads;
     int join_at, ring_at, stage_bytes, inbox_bytes, stages; /* of shared memory */
 } geometry;
@@ -52,6 +50,7 @@ typedef struct geometry {
 int mma_dtype_of(const target *t, const problem *p);
 
 /* False if the kernel would not fit the target's registers or shared memory. */
-bool fit_geometry(const target *t, const problem *p, tiling shape, variation v, geometry *g);
+bool fit_geometry(const target *t, const problem *p, tiling shape, int parts, bool register_table,
+                  geometry *g);
 
 #endif

@@ -72,9 +72,7 @@ static product_arguments arguments_for(const kernel *k, const schedule *s, const
         .y = o->y,
         .m = (int)o->x.rows,
         .n = (int)l->n,
-        .m_tiles = s->m_tiles,
-        .n_tiles = s->n_tiles,
-        .band_tiles = s->band_tiles,
+        .order = s->tiles.order,
         .row_blocks = (int)l->row_blocks,
         .col_blocks = (int)l->col_blocks,
         .parts = g->parts,
@@ -95,10 +93,10 @@ static nmm_status run_product(const gpu *device, const kernel *k, const schedule
     tensor_map x_map = {{0}}, y_map = {{0}};
     if (g->tiling.path != PATH_AMPERE) TRY(map_activations(g, &p->x, &x_map));
     if (p->y_has_map) TRY(map_output(g, &p->y, &y_map));
-    launch_shape shape = {.grid_x = s->walkers,
+    launch_shape shape = {.grid_x = s->tiles.walkers,
                           .grid_y = g->parts,
                           .threads = g->threads,
-                          .shared_bytes = g->ring_at + g->stages * g->stage_bytes + g->inbox_bytes,
+                          .shared_bytes = s->shared_bytes,
                           .clustered = g->writer == WRITE_CLUSTER,
                           .overlaps = s->overlaps};
     void *arguments[] = {p, &x_map, &y_map};

@@ -49,20 +49,23 @@ void product_recipe(const target *t, const problem *p, const geometry *g,
         {"GROUPS_N", g->tiling.groups_n},
         {"GROUPS_K", g->tiling.groups_k},
         {"CTAS", g->tiling.ctas},
+        {"SPLITS_K", g->parts > 1},
+        {"NARROWS", g->narrows},
         {"RUN", g->run},
         {"THREADS", g->threads},
         {"SCALES_WEIGHTS", l->group && !g->scales_sums},
         {"READS_CODES", g->reads_codes},
         {"USES_WGMMA", g->tiling.path == PATH_WGMMA},
         {"LAGS", g->lags},
-        {"LENDS_REGISTERS", g->lends_registers},
+        {"CONSUMER_REGISTERS", g->consumer_registers},
+        {"HELPER_REGISTERS", g->helper_registers},
         {"TABLE_AT", BARRIER_BYTES},
         {"JOIN_AT", g->join_at},
         {"RING_AT", g->ring_at},
         {"STAGE_BYTES", g->stage_bytes},
     };
-    static const char *const decoders[] = {"direct", "uniform", "e4m3", "table_shared",
-                                           "table_registers"};
+    static const char *const decoders[] = {"direct", "uniform",      "subnormal",
+                                           "e4m3",   "table_shared", "table_registers"};
     static const char *const writers[] = {"direct", "sheets", "cluster", "partial"};
     const char *const parts[][3] = {
         {"LOADER", "load", g->tiling.path == PATH_AMPERE ? "async" : "tma"},

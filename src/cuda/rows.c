@@ -1,57 +1,87 @@
 #include "cuda/rows.h"
 
-#include "core/check.h"
-
 #define MAX_SHARED_ROW_BYTES (96 << 10) /* what every supported card has */
-#define MAX_ROW_THREADS 1024
-#define THREADS_PER_SM 512 /* enough to hide the latency of memory */
-#define CTA_THREADS 256    /* short rows share a CTA, since an SM starts CTAs slowly */
+#define THREADS_PER_SM 512              /* enough to hide the latency of memory */
+#define CTA_THREADS 256                 /* short rows share a CTA, since an SM starts CTAs slowly */
 
 nmm_status load_rows_kernel(nmm_context *context, const rows_kind *kind, int64_t cols,
                             rows_kernel *k) {
     const target *t = &gpu_of(context)->target;
-    bool holds_row = kind->hadamard > WARP_COLS, fits = cols * 4 <= MAX_SHARED_ROW_BYTES;
+    bool rotates_row = kind->hadamard > WARP_COLS, fits = cols * 4 <= MAX_SHARED_ROW_BYTES;
     *k = (rows_kernel){.cols = cols,
-                       .shared_bytes = holds_row && fits ? (int)cols * 4 : 0,
-                       .spilled_rows = holds_row && !fits ? t->sms : 0};
+                       .shared_bytes = rotates_row && fits ? (int)cols * 4 : 0,
+                       .spilled_rows = rotates_row && !fits ? t->sms : 0};
     char recipe[RECIPE_BYTES];
     rows_recipe(t, kind, recipe);
-    return load_function(context, recipe, "rows", holds_row ? MAX_SHARED_ROW_BYTES : 0,
-                         &k->function);
+    TRY(load_function(context, recipe, "rows", rotates_row ? MAX_SHARED_ROW_BYTES : 0,
+                      &k->function));
+    if (rotates_row || kind->gathers || kind->scatters) return NMM_OK;
+    static const char *const names[HELD_KERNELS] = {"held_rows", "held_words", "held_elements"};
+    for (int i = 0; i < HELD_KERNELS; i++)
+        TRY(load_function(context, recipe, names[i], 0, &k->held[i]));
+    return NMM_OK;
 }
 
 size_t rows_scratch_bytes(const rows_kernel *k, int64_t rows) {
     return (size_t)(smaller(rows, k->spilled_rows) * k->cols) * sizeof(float);
 }
 
+/* With SMs to spare, several CTAs hold each row, and each quantizes one of its threads' octets. */
+static bool shares_rows(const gpu *g, const rows_kernel *k, int64_t rows) {
+    return k->held[HELD_ROWS] && rows * HELD_OCTETS <= g->target.sms;
+}
+
 /* Few rows get a thread for each octet. Many get fewer, which then have more loads under way. */
-static int threads_for(const gpu *g, int64_t rows, int64_t cols) {
-    int64_t octets = ceil_div(cols, 8);
-    int64_t to_fill = ceil_div((int64_t)g->target.sms * THREADS_PER_SM, rows);
+static int threads_for(const gpu *g, const rows_kernel *k, int64_t rows) {
+    int64_t octets = ceil_div(k->cols, 8);
+    int64_t to_fill = shares_rows(g, k, rows)
+                          ? CTA_THREADS
+                          : ceil_div((int64_t)g->target.sms * THREADS_PER_SM, rows);
     int64_t most =
         smaller(MAX_ROW_THREADS, round_up(larger(to_fill, ceil_div(octets, HELD_OCTETS)), 32));
     return (int)round_up(ceil_div(octets, ceil_div(octets, most)), 32);
 }
 
+/* The most bytes, up to 16, of which both ends of every row are a multiple. 0 if a row is no run of
+ * whole bytes. */
+static int row_alignment(const view *v) {
+    uint64_t bits = (uint64_t)dtype_bits(v->dtype);
+    uint64_t ends = 8 * (uintptr_t)v->data | (uint64_t)(v->row_stride | v->cols) * bits | 128;
+    return v->col_stride == 1 ? (int)((ends & -ends) / 8) : 0;
+}
+
+static bool has_whole_octets(const view *v) {
+    return v->cols % 8 == 0 && row_alignment(v) >= smaller(dtype_bits(v->dtype), 16);
+}
+
+static void *function_for(const rows_kernel *k, const rows_job *job, int threads) {
+    int alignment = row_alignment(&job->from);
+    bool fits = k->cols <= 8L * HELD_OCTETS * threads;
+    if (!k->held[HELD_ROWS] || !fits || !alignment || !has_whole_octets(&job->to))
+        return k->function;
+    if (has_whole_octets(&job->from)) return k->held[HELD_ROWS];
+    return k->held[alignment >= 4 ? HELD_WORDS : HELD_ELEMENTS];
+}
+
 nmm_status launch_rows(const gpu *g, const rows_kernel *k, const rows_job *job, void *scratch,
                        rows_timing timing, void *stream) {
     int64_t rows = job->from.rows;
-    int threads = threads_for(g, rows, k->cols);
+    int threads = threads_for(g, k, rows);
     int64_t together = job->hadamard > WARP_COLS
                            ? 1
                            : larger(1, smaller(CTA_THREADS / threads, rows / g->target.sms));
-    bool holds_rows =
-        view_is_aligned(&job->from) && k->cols % 8 == 0 && k->cols <= 8L * HELD_OCTETS * threads;
     int64_t ctas = k->spilled_rows ? smaller(rows, k->spilled_rows) : ceil_div(rows, together);
-    rows_arguments given = {*job, k->spilled_rows ? scratch : NULL, holds_rows,
-                            timing.starts_product};
+    rows_arguments given = {*job, k->spilled_rows ? scratch : NULL, timing.starts_product};
+    void *function = function_for(k, job, threads);
+    bool shares = function != k->function && shares_rows(g, k, rows);
     launch_shape shape = {.grid_x = ctas,
+                          .grid_y = shares ? ceil_div(k->cols, 8L * threads) : 1,
                           .threads = threads,
                           .thread_rows = (int)together,
                           .shared_bytes = k->shared_bytes,
                           .overlaps = timing.overlaps};
     void *arguments[] = {&given};
-    return launch_function(g, k->function, shape, arguments, stream);
+    return launch_function(g, function, shape, arguments, stream);
 }
 
 nmm_status load_rows_job(nmm_context *context, const rows_job *job, rows_kernel *k) {

@@ -6,8 +6,11 @@
 #include "cuda/kernels/arguments.h"
 #include "cuda/recipes.h"
 
+enum { HELD_ROWS, HELD_WORDS, HELD_ELEMENTS, HELD_KERNELS };
+
 typedef struct rows_kernel {
     void *function;
+    void *held[HELD_KERNELS]; /* as in kernels/rows_held.cuh; NULL for a kind that has none */
     int64_t cols;
     int shared_bytes; /* of a row that is rotated in shared memory */
     int spilled_rows; /* how many are rotated in global memory at a time, if a row is too long */

@@ -1,14 +1,14 @@
-/* How one launch spreads over the SMs, and how far ahead it asks for weights. */
+/* When one launch starts, and how far ahead it asks for weights. */
 #ifndef NMM_CUDA_SCHEDULE_H
 #define NMM_CUDA_SCHEDULE_H
 
 #include "cuda/product.h"
+#include "cuda/tiles.h"
 
 typedef struct schedule {
-    int m_tiles, n_tiles, band_tiles;
-    int64_t walkers; /* CTAs along the grid's x */
-    bool overlaps;   /* the product may start while the kernel before it runs */
-    int stages, prefetch_blocks;
+    tile_shares tiles;
+    bool overlaps; /* the product may start while the kernel before it runs */
+    int shared_bytes, stages, prefetch_blocks;
     rows_timing pass;
 } schedule;
 

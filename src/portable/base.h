@@ -13,6 +13,7 @@ typedef long long int64_t;
 typedef unsigned long long uint64_t;
 typedef unsigned long long uintptr_t;
 #define PORTABLE static __device__ __forceinline__
+#define SELDOM_ON_GPU static __device__ __noinline__ /* keeps the usual path in few cache lines */
 #define UNROLL _Pragma("unroll")
 #define KEEP_ROLLED _Pragma("unroll 1")
 #else
@@ -27,6 +28,7 @@ typedef unsigned long long uintptr_t;
 #define PORTABLE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
+#define SELDOM_ON_GPU PORTABLE
 #define KEEP_ROLLED _Pragma("GCC unroll 1")
 #endif
 

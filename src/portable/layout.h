@@ -1,6 +1,6 @@
 /* The packed layout of a weight. docs/architecture.md gives the reasons for it.
  *
- *   weight  blocks[ceil(N / 64)][ceil(K / 128)], row scales, table, x_scale, perm
+ *   weight  blocks[ceil(N / 64)][ceil(K / 128)], row scales or excess, table, x_scale, perm
  *   block   cells[bits][64 rows], scales[groups][64 rows], zeros[groups][64 rows]
  *   cell    16 bytes of one row: four 32-bit words, one for each thread of an MMA quad
  *
@@ -14,7 +14,7 @@
 
 #include "portable/numbers.h"
 
-#define PACKED_VERSION 1
+#define PACKED_VERSION 2
 
 #define BLOCK_ROWS 64
 #define BLOCK_COLS 128
@@ -51,6 +51,16 @@ typedef struct layout {
     int table_floats; /* 0 without a table */
     int scales_in_block, zeros_in_block, block_bytes;
 } layout;
+
+/* A GPU multiplies these group scales by as large a power of two as they bear. So the weight holds
+ * the most by which the exponent of one exceeds that of 1: the excess. It stands where row scales
+ * would, complemented, so that packing starts from a fill and only ever lowers it. */
+#define EXCESS_BYTES 16
+#define MAX_EXCESS 121 /* a sum's factor, 2^(6 + excess), must be finite */
+
+PORTABLE bool has_excess(const layout *l) {
+    return l->group && l->order == ORDER_HALVES && l->values == VALUES_UNIFORM && !l->has_zeros;
+}
 
 /* The column, in its chunk, of nibble `nibble` of word `word`. */
 PORTABLE int nibble_column(int order, int word, int nibble) {

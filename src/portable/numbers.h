@@ -34,7 +34,7 @@ PORTABLE float greater(float a, float b) { return a > b ? a : b; }
 #endif
 
 /* Zero under a scale that is zero or NaN. */
-PORTABLE float ratio_to(float scale, float value) { return scale > 0 ? value / scale : 0.0F; }
+SELDOM_ON_GPU float ratio_to(float scale, float value) { return scale > 0 ? value / scale : 0.0F; }
 
 /* Eight such ratios. Where they are `bounded` far from overflow, a GPU gets IEEE's quotients from
  * one reciprocal: a product, and a correction by its exact remainder. */

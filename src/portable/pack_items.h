@@ -5,6 +5,7 @@
 
 #include "portable/chunk.h"
 #include "portable/codes.h"
+#include "portable/team.h"
 #include "portable/weight_job.h"
 
 PORTABLE int plain_code_bits(const weight_job *job) {
@@ -38,6 +39,10 @@ PORTABLE void pack_scale(const weight_job *job, int64_t row, int64_t col, group_
         for (int i = 0; i < l->block_bytes - l->scales_in_block; i++) place[i] = 0;
     }
     store_float(place, l->scale_dtype, 0, g.scale);
+    int excess = (float_to_bf16(g.scale) >> 7 & 0xFF) - 127;
+    if (excess > 0 && has_excess(l))
+        lower_atomically((uint64_t *)(job->packed + l->row_scales_at),
+                         ~(uint64_t)smaller(excess, MAX_EXCESS));
 }
 
 /* The chunk's codes as they are stored, from plain codes or from dense weights. */

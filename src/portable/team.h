@@ -21,7 +21,9 @@ PORTABLE uint64_t team_sum(uint64_t value, int team) {
     return value;
 }
 
-PORTABLE void lower_atomically(uint64_t *word, uint64_t value) { atomicMin(word, value); }
+PORTABLE void lower_atomically(uint64_t *word, uint64_t value) {
+    if (value < *(volatile uint64_t *)word) atomicMin(word, value);
+}
 #else
 PORTABLE uint32_t team_max(uint32_t value, int team) { return (void)team, value; }
 PORTABLE uint64_t team_sum(uint64_t value, int team) { return (void)team, value; }

@@ -48,6 +48,7 @@ PORTABLE void move_16_bytes(void *to, const void *from) {
 typedef union __attribute__((aligned(16))) octet_bytes {
     float f32[8];
     uint16_t narrow[8];
+    uint32_t words[8];
 } octet_bytes;
 
 /* For an octet that is wide. */
@@ -63,7 +64,9 @@ PORTABLE void widen_octet(int dtype, const octet_bytes *raw, float values[8]) {
     } else if (dtype == DTYPE_F16) {
         EACH(i, 8) values[i] = f16_to_float(raw->narrow[i]);
     } else {
-        EACH(i, 8) values[i] = bf16_to_float(raw->narrow[i]);
+        EACH(i, 8)
+            values[i] =
+                bits_float(i % 2 ? raw->words[i / 2] & 0xFFFF0000U : raw->words[i / 2] << 16);
     }
 }
 
@@ -78,15 +81,8 @@ PORTABLE void load_octet(const view *v, int64_t row, int64_t col, float values[8
     widen_octet(v->dtype, &raw, values);
 }
 
-/* Writes floating-point elements, but none past the row's end. */
-PORTABLE void store_octet(const view *v, int64_t row, int64_t col, const float values[8]) {
-    if (!view_is_wide(v, row, col, 8)) {
-        EACH(i, 8) {
-            if (col + i < v->cols)
-                store_float(v->data, v->dtype, view_index(v, row, col + i), values[i]);
-        }
-        return;
-    }
+/* For an octet that is wide. */
+PORTABLE void store_wide_octet(const view *v, int64_t row, int64_t col, const float values[8]) {
     uint8_t *to = view_address(v, row, col);
     octet_bytes raw;
     if (v->dtype == DTYPE_F32) {
@@ -98,6 +94,18 @@ PORTABLE void store_octet(const view *v, int64_t row, int64_t col, const float v
         EACH(i, 8) raw.narrow[i] = float_to_bf16(values[i]);
     }
     move_16_bytes(to, &raw);
+}
+
+/* Writes floating-point elements, but none past the row's end. */
+PORTABLE void store_octet(const view *v, int64_t row, int64_t col, const float values[8]) {
+    if (view_is_wide(v, row, col, 8)) {
+        store_wide_octet(v, row, col, values);
+        return;
+    }
+    EACH(i, 8) {
+        if (col + i < v->cols)
+            store_float(v->data, v->dtype, view_index(v, row, col + i), values[i]);
+    }
 }
 
 #endif

@@ -72,6 +72,12 @@ static shape many_tiles(const config *c, int processors) {
                    (int64_t)(c->split_k + 1) * c->tile_k};
 }
 
+/* Half as wide again as one round of tiles, or less, so that a GPU narrows some of them. */
+static shape uneven_rounds(const config *c, int processors) {
+    return (shape){c->tile_m + 3, processors / 2 * (c->tile_n + BLOCK_ROWS) - 8,
+                   2 * (int64_t)c->tile_k};
+}
+
 int derive_cases(const trial *t, nmm_context *device, product_case cases[MAX_CASES]) {
     generator g = {t->seed};
     int64_t m = t->config.tile_m, n = t->config.tile_n, k = t->config.tile_k;
@@ -92,7 +98,9 @@ int derive_cases(const trial *t, nmm_context *device, product_case cases[MAX_CAS
     if (returns_weights(t, is_gpu(device)))
         cases[count++] = styled(draw_case(&g, t, (shape){288, 72, 288}), IDENTITY_X);
     nmm_device_info info;
-    if (is_gpu(device) && nmm_context_describe(device, &info) == NMM_OK)
-        cases[count++] = aligned(draw_case(&g, t, many_tiles(&t->config, info.processors)));
+    if (!is_gpu(device) || nmm_context_describe(device, &info) != NMM_OK) return count;
+    cases[count++] = aligned(draw_case(&g, t, many_tiles(&t->config, info.processors)));
+    if (n > BLOCK_ROWS && split == 1)
+        cases[count++] = draw_case(&g, t, uneven_rounds(&t->config, info.processors));
     return count;
 }

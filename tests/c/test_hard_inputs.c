@@ -114,6 +114,26 @@ TEST(bf16_keeps_its_range_at_any_m) {
     }
 }
 
+/* Each row of the weight has scales of its own size, from tiny ones up to the largest. */
+TEST(bf16_weights_keep_their_range) {
+    const char *const schemes[] = {"w4a16-g128", "w8a16-g32", "w3a16-g32-zp", "w2a16"};
+    const int exponents[][2] = {{-100, -40}, {-100, 0}, {-50, 50}, {10, 110}};
+    for (int i = 0; i < COUNT_OF(schemes) * COUNT_OF(exponents); i++) {
+        nmm_format format = format_of(schemes[i / COUNT_OF(exponents)], 70, 300);
+        format.scale_dtype = NMM_BF16;
+        fixture *f = new_fixture(format, 5, NMM_BF16, NMM_BF16);
+        const nmm_array *scales = &f->w.plain.scales;
+        const int *range = exponents[i % COUNT_OF(exponents)];
+        for (int row = 0; row < scales->rows; row++) {
+            int exponent = range[0] + (range[1] - range[0]) * row / 69;
+            for (int col = 0; col < scales->cols; col++)
+                set_element(scales, row, col, ldexpf(1 + (float)((row + col) % 16) / 16, exponent));
+        }
+        fill(&f->p.bias, 0);
+        assert_right_in_each_config(f);
+    }
+}
+
 TEST(the_longest_integer_sum_is_exact) {
     fixture *f = new_fixture(format_of("w8a8", 3, 131071), 2, NMM_I8, NMM_F32);
     fill(&f->p.x, -128);
@@ -141,6 +161,7 @@ int main(int argc, char **argv) {
                                        RUN(nan_stays_in_its_rows),
                                        RUN(sums_do_not_overflow_fp16),
                                        RUN(bf16_keeps_its_range_at_any_m),
+                                       RUN(bf16_weights_keep_their_range),
                                        RUN(the_longest_integer_sum_is_exact),
                                        RUN(the_longest_rotation)};
     open_test_device(argc, argv);

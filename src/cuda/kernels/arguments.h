@@ -2,6 +2,7 @@
 #ifndef NMM_CUDA_KERNELS_ARGUMENTS_H
 #define NMM_CUDA_KERNELS_ARGUMENTS_H
 
+#include "cuda/kernels/tile_order.h"
 #include "portable/activations.h"
 
 /* Shared memory holds X and Y in sheets: a tile's rows, 128 bytes of each, with the 16-byte pieces
@@ -25,22 +26,22 @@ typedef struct side_array {
 } side_array;
 
 typedef struct product_arguments {
+    tile_order order;
     const uint8_t *weight;
-    const uint8_t *row_scales;
+    int row_blocks, col_blocks;
+    int parts, part_blocks; /* K is cut into `parts` of this many blocks, one to a CTA */
+    int prefetch_blocks; /* of each row of blocks, to ask of L2 before the previous kernel ends */
+    int stages;
+    view x;                    /* bytes, as the MMA takes them: in aligned rows */
+    const uint8_t *row_scales; /* or the excess */
     const float *table;
-    view x; /* bytes, as the MMA takes them: in aligned rows */
     side_array x_scales, bias;
     view y;
     uint32_t *partial_sums; /* [parts of K, M, N], where they meet in global memory */
     int m, n;
-    int m_tiles, n_tiles, row_blocks, col_blocks;
-    int band_tiles;         /* rows of tiles that are walked together */
-    int parts, part_blocks; /* K is cut into `parts` of this many blocks, one to a CTA */
-    int owned_quads;        /* how many of a thread's quads each CTA of a cluster adds up */
-    int stages;
-    int prefetch_blocks; /* of each row of blocks, to ask of L2 before the previous kernel ends */
-    int y_has_map;       /* Y is aligned well enough for TMA */
-    int y_takes_pairs;   /* a 16-bit Y is aligned to 4 bytes, and N is even */
+    int owned_quads;   /* how many of a thread's quads each CTA of a cluster adds up */
+    int y_has_map;     /* Y is aligned well enough for TMA */
+    int y_takes_pairs; /* a 16-bit Y is aligned to 4 bytes, and N is even */
 } product_arguments;
 
 /* Then X's map is [sheets, rows, bytes], and one copy fills a stage. Otherwise it is [1, rows,
@@ -52,13 +53,13 @@ PORTABLE bool in_whole_sheets(const view *x) { return (int)x->cols % SHEET_ROW_B
 #define CODES_FOR_INT4_MMA 1 /* as weights in ORDER_BYTES: byte j of 16 holds columns j, j + 16 */
 #define CODES_FOR_F16_MMA 2  /* e4m3 widened to fp16, in the order that such weights decode to */
 
+#define MAX_ROW_THREADS 1024
 #define WARP_COLS 256 /* an octet for each lane */
 #define HELD_OCTETS 4 /* that a thread keeps in registers */
 
 typedef struct rows_arguments {
     rows_job job;   /* `from` may be codes too; `to` may be wider, and is then padded with zeros */
     float *rotated; /* a row for each CTA, where a rotation does not fit in shared memory */
-    int holds_rows; /* they are aligned, whole octets, and at most HELD_OCTETS for each thread */
     int starts_product; /* at once, and not only as it ends */
 } rows_arguments;
 

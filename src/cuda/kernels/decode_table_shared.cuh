@@ -21,15 +21,14 @@ INLINE decoder make_decoder(const product_arguments &p) {
             *(uint4 *)(shared + TABLE_AT + sheet_offset(byte, piece)) = {both, both, both, both};
         }
     }
-    sync_threads(CONSUMER_THREADS);
+    sync_consumers();
     return {(uint32_t)lane_id() * 4};
 }
 
 INLINE void decode_chunk(const decoder &d, chunk_codes c, uint32_t values[CHUNK_REGISTERS]) {
+    uint32_t bytes = c.words[0] >> c.bit & BYTE_MASK * 0x01010101U;
     EACH(i, 4) {
-        int bit = 8 * i + c.bit;
-        uint32_t times_128 = bit < 7 ? c.words[0] << (7 - bit) : c.words[0] >> (bit - 7);
-        uint32_t offset = and_or(times_128, BYTE_MASK << 7, d.lane_offset);
+        uint32_t offset = dot_bytes(bytes, SHEET_ROW_BYTES << 8 * i, d.lane_offset);
         values[i] = *(const uint32_t *)(shared + TABLE_AT + offset);
     }
 }

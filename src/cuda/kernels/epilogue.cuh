@@ -27,19 +27,28 @@ INLINE requested_column request_column(const product_arguments &p, int n) {
     requested_column c = {};
     if (SCALES_COLUMNS)
         c.scale = request_float(p.row_scales + n * (dtype_bits(SCALE_DTYPE) / 8U), SCALE_DTYPE);
+    if (DECODER_SCALES) c.scale = request_float(p.row_scales, DTYPE_F32);
     if (p.bias.data) c.bias = request_element(p.bias, 0, n);
     return c;
+}
+
+/* Under a floating-point X, it also undoes the decoder's factors, unless a narrowed scale did. */
+INLINE float column_scale(uint32_t bits) {
+    if (DECODER_SCALES) return bits_float((127 - VALUE_SHIFT + excess_in(bits)) << 23);
+    float scale = SCALES_COLUMNS ? receive_float(bits, SCALE_DTYPE) : 1.0F;
+    return QUANTIZES_X || NARROWS_SCALES ? scale : scale * value_factor();
 }
 
 /* Adding -0 changes no value, not even a zero's sign. */
 INLINE column_terms receive_column(const product_arguments &p, requested_column c) {
     float bias = receive_float(c.bias, p.bias.dtype);
-    return {receive_float(c.scale, SCALE_DTYPE), p.bias.data ? bias : -0.0F};
+    return {column_scale(c.scale), p.bias.data ? bias : -0.0F};
 }
 
-/* In this order, with nothing fused, so that every back end gets the same bits. */
 INLINE float output_value(total sum, float x_scale, column_terms c) {
     float value = total_value(sum);
+    if (!QUANTIZES_X) return fmaf(value, c.scale, c.bias);
+    /* In this order, with nothing fused, so that every back end gets the same bits. */
     if (SCALES_ROWS) value *= x_scale;
     if (SCALES_COLUMNS) value *= c.scale;
     return value + c.bias;
@@ -92,12 +101,13 @@ INLINE uint8_t *y_address(const product_arguments &p, int m, int n) {
     return p.y.data + (m * p.y.row_stride + n) * Y_BYTES;
 }
 
-/* Columns n, which is even, and n + 1 of row m of a 16-bit Y, which start at `to`. */
-INLINE void store_pair(const product_arguments &p, uint8_t *to, int m, int n, uint32_t pair) {
-    bool inside = m < p.m && n < p.n;
+/* Columns n, which is even, and n + 1 of a row of a 16-bit Y, which start at `to`. */
+INLINE void store_pair(const product_arguments &p, uint8_t *to, bool has_row, int n,
+                       uint32_t pair) {
+    bool inside = has_row && n < p.n;
     store_word_if(inside && p.y_takes_pairs, to, pair);
     store_half_if(inside && !p.y_takes_pairs, to, pair);
-    store_half_if(m < p.m && n + 1 < p.n && !p.y_takes_pairs, to + 2, pair >> 16);
+    store_half_if(has_row && n + 1 < p.n && !p.y_takes_pairs, to + 2, pair >> 16);
 }
 
 INLINE void store_quad(const product_arguments &p, const epilogue &e, int strip, int j,
@@ -122,8 +132,8 @@ INLINE void store_quad(const product_arguments &p, const epilogue &e, int strip,
     uint32_t far = round_pair(Y_DTYPE, values[2], values[3]);
     uint32_t traded = __shfl_xor_sync(ALL_LANES, odd ? near : far, 4);
     uint32_t left = odd ? traded : near, right = odd ? far : traded;
-    store_pair(p, to, m, n, pick_bytes(left, right, 0x5410));
-    store_pair(p, to + pitch, m + 1, n, pick_bytes(left, right, 0x7632));
+    store_pair(p, to, m < p.m, n, pick_bytes(left, right, 0x5410));
+    store_pair(p, to + pitch, m + 1 < p.m, n, pick_bytes(left, right, 0x7632));
 }
 
 /* Quads travel between threads as 16 bytes. */

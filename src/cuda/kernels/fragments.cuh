@@ -2,15 +2,39 @@
 #pragma once
 #include DECODER
 
+#ifndef DECODER_SCALES
+#define DECODER_SCALES 0
+#endif
+#define WEIGHT_SCALES (SCALES_WEIGHTS ? BLOCK_GROUPS : 0)
+
 typedef uint32_t half_fragments[HALF_STEPS][4];
+
+/* What make_decoder() reads, which the first MMA waits for. */
+INLINE void prefetch_constants(const product_arguments &p) {
+    if (VALUES == VALUES_TABLE || VALUES == VALUES_PAIRS) prefetch_line(p.table);
+    if (DECODER_SCALES) prefetch_line(p.row_scales);
+}
+
+/* Where a thread reads, in every block. */
+typedef struct lane_places {
+    uint32_t cell; /* that it names to ldmatrix */
+    uint32_t row;  /* the first of its two */
+} lane_places;
+
+INLINE lane_places places_of(seat s) {
+    int lane = lane_id();
+    return {kept((s.first_row + lane % 16) * CELL_BYTES + lane / 16 * CELL_STRIDE),
+            kept(s.first_row + lane / 4)};
+}
 
 /* One block of K, as a consumer warp finds it in a stage. */
 typedef struct block_operands {
     uint32_t x;       /* the group's first sheet */
     int first_step;   /* of the block, from there; a constant */
     uint32_t weights; /* the block of the warp's first strip */
-    int first_row;    /* of the warp in a block */
+    lane_places lane;
     uint32_t x_scales;
+    uint32_t scales[STRIPS][BLOCK_CHUNKS]; /* of each group, as chunk_codes takes them */
 } block_operands;
 
 INLINE uint32_t strip_block(const block_operands &b, int strip) {
@@ -20,7 +44,7 @@ INLINE uint32_t strip_block(const block_operands &b, int strip) {
 /* Where the block keeps the scale and the zero of a chunk of the thread's row `row`, 0 or 1. */
 INLINE int thread_slot(const block_operands &b, int chunk, int row) {
     if (ROWS_SHARE_SCALES) return 0;
-    return chunk * BLOCK_GROUPS / BLOCK_CHUNKS * BLOCK_ROWS + b.first_row + lane_id() / 4 + 8 * row;
+    return chunk * BLOCK_GROUPS / BLOCK_CHUNKS * BLOCK_ROWS + b.lane.row + 8 * row;
 }
 
 INLINE float block_scale(const block_operands &b, int strip, int chunk, int row) {
@@ -31,25 +55,32 @@ INLINE float block_scale(const block_operands &b, int strip, int chunk, int row)
 /* What the decoder's operands are multiplied by to give the values. */
 INLINE float value_factor() { return bits_float((127 - (VALUE_SHIFT)) << 23); }
 
-INLINE uint32_t scale_pair(const block_operands &b, int strip, int chunk, int row) {
+INLINE uint32_t scales_of_rows(const block_operands &b, int strip, int chunk) {
     if (SCALE_DTYPE == MMA_DTYPE) {
         const uint16_t *scales =
             (const uint16_t *)(shared + strip_block(b, strip) + SCALES_IN_BLOCK);
-        return __byte_perm(scales[thread_slot(b, chunk, row)], 0, 0x1010);
+        return pick_bytes(scales[thread_slot(b, chunk, 0)], scales[thread_slot(b, chunk, 1)],
+                          0x5410);
     }
-    float scale = block_scale(b, strip, chunk, row) * value_factor();
-    return round_pair(MMA_DTYPE, scale, scale);
+    float scales[2];
+    EACH(row, 2)
+        scales[row] = block_scale(b, strip, chunk, row) * (NARROWS_SCALES ? value_factor() : 1.0F);
+    return round_pair(MMA_DTYPE, scales[0], scales[1]);
+}
+
+INLINE void load_weight_scales(block_operands &b) {
+    EACH(strip, STRIPS)
+        EACH(group, WEIGHT_SCALES)
+            b.scales[strip][group] = scales_of_rows(b, strip, group * BLOCK_CHUNKS / BLOCK_GROUPS);
 }
 
 /* codes[chunk][row], for the two chunks of half a block. */
 INLINE void load_codes(const block_operands &b, int strip, int half, chunk_codes codes[2][2]) {
-    int lane = lane_id();
-    uint32_t cell = strip_block(b, strip) + (b.first_row + lane % 16) * CELL_BYTES;
-    uint32_t two_cells = cell + lane / 16 * CELL_STRIDE, words[4][2];
+    uint32_t cell = strip_block(b, strip) + b.lane.cell, words[4][2];
     if (BITS == 2) load_2_matrices(words[0], cell + half * CELL_STRIDE);
-    else load_4_matrices(words[0], two_cells + (BITS == 3 ? 0 : half * BITS / 2 * CELL_STRIDE));
+    else load_4_matrices(words[0], cell + (BITS == 3 ? 0 : half * BITS / 2 * CELL_STRIDE));
     if (BITS == 3 && half == 1) load_2_matrices(words[2], cell + 2 * CELL_STRIDE);
-    if (BITS == 8) load_4_matrices(words[2], two_cells + (4 * half + 2) * CELL_STRIDE);
+    if (BITS == 8) load_4_matrices(words[2], cell + (4 * half + 2) * CELL_STRIDE);
 
     EACH(chunk, 2)
         EACH(row, 2) {
@@ -61,6 +92,8 @@ INLINE void load_codes(const block_operands &b, int strip, int half, chunk_codes
             else c = {{gather_spare_bits(words[0][row], words[1][row], words[2][row])}};
             uint32_t zero_at = ZEROS_IN_BLOCK + thread_slot(b, 2 * half + chunk, row);
             c.zero = HAS_ZEROS ? shared[strip_block(b, strip) + zero_at] : 1 << (BITS - 1);
+            c.scales = b.scales[strip][(2 * half + chunk) * BLOCK_GROUPS / BLOCK_CHUNKS];
+            c.row = row;
         }
 }
 
@@ -76,8 +109,8 @@ INLINE void decode_half(const decoder &d, const block_operands &b, int strip, in
         EACH(row, 2) {
             uint32_t values[CHUNK_REGISTERS];
             decode_chunk(d, codes[chunk][row], values);
-            if (SCALES_WEIGHTS) {
-                uint32_t scale = scale_pair(b, strip, 2 * half + chunk, row);
+            if (SCALES_WEIGHTS && !DECODER_SCALES) {
+                uint32_t scale = repeat_half(codes[chunk][row].scales, row);
                 EACH(i, CHUNK_REGISTERS) values[i] = multiply_pairs(MMA_DTYPE, values[i], scale);
             }
             EACH(i, CHUNK_REGISTERS) {

@@ -43,7 +43,7 @@ INLINE void load_stage(const product_arguments &p, const tensor_map *, cursor c,
     int thread = threadIdx.x - CONSUMER_THREADS;
     uint32_t stage = stage_offset(c);
     EACH(row, TILE_BLOCKS) {
-        if (row >= blocks_down(p, t)) break;
+        if (row >= t.blocks) break;
         const uint8_t *from = weight_block(p, t.row_block + row, block) + thread * 16;
         EACH(pass, (STAGE_BLOCKS * BLOCK_BYTES / 16 + LOADER_THREADS - 1) / LOADER_THREADS) {
             int at = pass * LOADER_THREADS * 16;

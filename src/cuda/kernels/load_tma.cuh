@@ -21,14 +21,14 @@ INLINE void prefetch_operands(const product_arguments &p, const tensor_map *x_ma
     if (blocks <= 0) return;
     tile t = locate_tile(p, blockIdx.x);
     KEEP_ROLLED
-    for (int row = 0; row < blocks_down(p, t); row++)
+    for (int row = 0; row < t.blocks; row++)
         prefetch_bytes(weight_block(p, t.row_block + row, first_block(p)), blocks * BLOCK_BYTES);
 }
 
 INLINE void load_stage(const product_arguments &p, const tensor_map *x_map, cursor c, tile t,
                        int block, int blocks) {
     uint32_t stage = stage_offset(c), barrier = full_barrier(c.stage);
-    int rows = blocks_down(p, t), bytes = blocks * BLOCK_BYTES;
+    int rows = t.blocks, bytes = blocks * BLOCK_BYTES;
     barrier_expect(barrier, X_BYTES + rows * bytes);
     const uint8_t *from = weight_block(p, t.row_block, block);
     KEEP_ROLLED

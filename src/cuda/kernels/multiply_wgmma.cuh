@@ -24,7 +24,8 @@
 /* Descriptors count in 16 bytes. `across` leads to the next 16 bytes of a row, and `down` to the
  * next 8 rows. */
 INLINE uint64_t descriptor(uint32_t start, int offset, int across, int down, bool swizzled) {
-    uint32_t low = ((shared_address(start) >> 4 & 0x3FFF) | across >> 4 << 16) + (offset >> 4);
+    uint32_t origin = shared_address(0) >> 4 & 0x3FFF;
+    uint32_t low = origin + start / 16 + (offset / 16 + (across >> 4 << 16));
     return low | (uint64_t)(down >> 4) << 32 | (uint64_t)swizzled << 62;
 }
 

@@ -36,18 +36,29 @@ INLINE void fill_ring(const product_arguments &p, const tensor_map *x_map, bool 
     finish_loading();
 }
 
+INLINE void skip_stages(const product_arguments &p, cursor &c, int blocks) {
+    KEEP_ROLLED
+    for (; blocks > 0; blocks -= STAGE_BLOCKS) {
+        await_full(c);
+        release_stage(c.stage);
+        advance(c, p);
+    }
+}
+
 /* With LAGS, a stage may still be in use until the next one's first span is under way. */
-INLINE void sum_tile(const product_arguments &p, seat s, const decoder &d, cursor &c,
-                     total totals[STRIPS][STRIP_SUMS]) {
-    int own = s.group_k * RUN, block = first_block(p) + own, end = end_block(p), previous = -1;
-    for (; block < end; block += STAGE_BLOCKS) {
+INLINE void sum_tile(const product_arguments &p, seat s, lane_places lane, const decoder &d,
+                     cursor &c, total totals[STRIPS][STRIP_SUMS]) {
+    int own = s.group_k * RUN, left = end_block(p) - first_block(p) - own, previous = -1;
+    KEEP_ROLLED
+    for (; left > 0; left -= STAGE_BLOCKS) {
         await_full(c);
         EACH(r, RUN) {
-            if (r > 0 && block + r >= end) break;
+            if (r > 0 && r >= left) break;
             block_operands b = {
                 stage_offset(c) + own * BLOCK_STEPS / SHEET_STEPS * SHEET_BYTES, r * BLOCK_STEPS,
-                stage_offset(c) + stage_weights(s.group_n * STRIPS) + (own + r) * BLOCK_BYTES,
-                s.first_row, stage_offset(c) + stage_x_scales(own + r)};
+                stage_offset(c) + stage_weights(s.group_n * STRIPS) + (own + r) * BLOCK_BYTES, lane,
+                stage_offset(c) + stage_x_scales(own + r)};
+            load_weight_scales(b);
             EACH(span, BLOCK_SPANS) {
                 add_span(d, b, span, totals);
                 if (LAGS && r == 0 && span == 0 && previous >= 0) release_stage(previous);
@@ -59,22 +70,18 @@ INLINE void sum_tile(const product_arguments &p, seat s, const decoder &d, curso
     }
     finish_totals(totals);
     if (LAGS && previous >= 0) release_stage(previous);
-    if (GROUPS_K > 1 && block - own < end) { /* a short last stage, with nothing for this group */
-        await_full(c);
-        release_stage(c.stage);
-        advance(c, p);
-    }
+    if (GROUPS_K > 1) skip_stages(p, c, left + own); /* a short last one has nothing for some */
 }
 
 /* The groups that shared K add their totals into the first group's, in order. */
 INLINE void join_groups(seat s, bool first_tile, total totals[STRIPS][STRIP_SUMS]) {
-    if (!first_tile) sync_threads(CONSUMER_THREADS);
+    if (!first_tile) sync_consumers();
     EACH(q, QUADS) {
         if (s.group_k > 0)
             *(uint4 *)(shared + JOIN_AT + quad_offset((s.group_k - 1) * QUADS + q)) =
                 quad_words(totals[q % STRIPS] + q / STRIPS * 4);
     }
-    sync_threads(CONSUMER_THREADS);
+    sync_consumers();
     if (s.group_k > 0) return;
     EACH(slot, (GROUPS_K - 1) * QUADS) {
         int q = slot % QUADS;
@@ -84,12 +91,14 @@ INLINE void join_groups(seat s, bool first_tile, total totals[STRIPS][STRIP_SUMS
 
 INLINE void run_consumer(const product_arguments &p, seat s) {
     decoder d = make_decoder(p);
+    lane_places lane = places_of(s);
     cursor c = {};
     EACH_TILE(index, p) {
         tile t = locate_tile(p, index);
         requested_terms terms = request_terms(p, t, s);
         total totals[STRIPS][STRIP_SUMS] = {};
-        sum_tile(p, s, d, c, totals);
+        if (sits_out(t, s)) skip_stages(p, c, p.col_blocks);
+        else sum_tile(p, s, lane, d, c, totals);
         if (GROUPS_K > 1) join_groups(s, index == blockIdx.x, totals);
         if (s.group_k == 0) write_tile(p, make_epilogue(p, t, s, terms), c, totals);
     }
@@ -99,17 +108,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS)
     product(const __grid_constant__ product_arguments p, const __grid_constant__ tensor_map x_map,
             const __grid_constant__ tensor_map y_map) {
     int warp = warp_id();
+    if (warp == CONSUMER_WARPS && elected()) prefetch_operands(p, &x_map);
+    if (warp == 3 && elected()) prefetch_constants(p);
     if (warp == 0 && elected()) init_barriers(FULL_AT, LOADER_ARRIVALS + FEEDER_THREADS);
     if (warp == 1 && elected()) init_barriers(EMPTY_AT, CONSUMER_ARRIVALS);
     if (warp == 2 && elected()) init_writer(p);
-    if (warp == CONSUMER_WARPS && elected()) prefetch_operands(p, &x_map);
     publish_barriers();
     __syncthreads();
     start_writer();
 
     if (warp >= CONSUMER_WARPS) {
-#if LENDS_REGISTERS
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+#if CONSUMER_REGISTERS
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(HELPER_REGISTERS));
 #endif
         await_previous_kernel();
         start_next_kernel();
@@ -119,8 +129,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS)
         __syncwarp();
         stop_writer(false);
     } else {
-#if LENDS_REGISTERS
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+#if CONSUMER_REGISTERS
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
 #endif
         await_previous_kernel();
         start_next_kernel();

@@ -13,6 +13,9 @@ INLINE uint32_t shared_address(uint32_t offset) {
 
 INLINE int lane_id() { return threadIdx.x % 32; }
 
+/* The value, which the assembler would otherwise work out anew in each turn of a loop. */
+INLINE uint32_t kept(uint32_t value) { return __shfl_sync(ALL_LANES, value, lane_id()); }
+
 /* True in one lane of the warp. The compiler then knows that a single thread goes on. */
 INLINE bool elected() {
 #if ARCH >= 90
@@ -32,6 +35,12 @@ INLINE uint32_t pick_bytes(uint32_t a, uint32_t b, uint32_t selector) {
     return picked;
 }
 
+/* `sum` and the four products of their unsigned bytes. */
+INLINE uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t sum) {
+    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
 /* (a & mask) | set, which the compiler would split when both are constants. */
 INLINE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t set) {
     uint32_t result;
@@ -45,6 +54,15 @@ INLINE uint32_t round_pair(int dtype, float low, float high) {
     if (dtype == DTYPE_F16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+/* The assembler makes this a part of the instruction that uses it. */
+INLINE uint32_t repeat_half(uint32_t pair, int half) {
+    uint16_t halves[2];
+    uint32_t repeated;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(repeated) : "h"(halves[half]));
+    return repeated;
 }
 
 INLINE uint32_t fma_pairs(int dtype, uint32_t a, uint32_t b, uint32_t c) {
@@ -64,6 +82,8 @@ INLINE uint32_t multiply_pairs(int dtype, uint32_t a, uint32_t b) {
     return fma_pairs(dtype, a, b, 0x80008000U);
 #endif
 }
+
+INLINE void prefetch_line(const void *at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 /* Stores to global memory that stay predicated, where the compiler would branch around each. */
 INLINE void store_word_if(bool wanted, void *to, uint32_t word) {
@@ -94,8 +114,9 @@ INLINE void load_4_matrices(uint32_t *words, uint32_t offset) {
                  : "memory");
 }
 
-/* Named barrier 1, among the first `threads` threads. */
-INLINE void sync_threads(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+INLINE void sync_threads(int named_barrier, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(named_barrier), "r"(threads) : "memory");
+}
 
 INLINE void barrier_init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)

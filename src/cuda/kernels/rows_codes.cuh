@@ -4,9 +4,6 @@
 #include "cuda/kernels/ptx.cuh"
 
 INLINE uint2 load_codes(const view &from, int64_t row, int col) {
-    const uint8_t *at = view_address(&from, row, col);
-    bool whole = from.col_stride == 1 && col + 8 <= from.cols;
-    if (whole && from.dtype != DTYPE_I4 && (uintptr_t)at % 8 == 0) return *(const uint2 *)at;
     uint32_t words[2] = {};
     EACH(i, 8) {
         if (col + i < from.cols)
@@ -48,14 +45,18 @@ INLINE void store_for_f16_mma(const view &to, int64_t row, int col, uint2 codes)
     }
 }
 
-INLINE void store_plain_codes(const view &to, int64_t row, int col, uint2 codes) {
+INLINE void store_plain_codes(const view &to, int64_t row, int col, uint2 codes, bool whole) {
     uint8_t *at = view_address(&to, row, col);
-    if (to.dtype == DTYPE_I4) {
+    if (whole && to.dtype == DTYPE_I4) {
+        uint32_t even = pick_bytes(codes.x, codes.y, 0x6420),
+                 odd = pick_bytes(codes.x, codes.y, 0x7531);
+        *(uint32_t *)at = and_or(even, 0x0F0F0F0FU, odd << 4 & 0xF0F0F0F0U);
+    } else if (to.dtype == DTYPE_I4) {
         EACH(i, 4) {
             if (col + 2 * i < to.cols)
                 at[i] = (code_at(codes, 2 * i) & 15) | code_at(codes, 2 * i + 1) << 4;
         }
-    } else if (col + 8 <= to.cols && (uintptr_t)at % 8 == 0) {
+    } else if (whole || (col + 8 <= to.cols && (uintptr_t)at % 8 == 0)) {
         *(uint2 *)at = codes;
     } else {
         EACH(i, 8)
@@ -63,9 +64,10 @@ INLINE void store_plain_codes(const view &to, int64_t row, int col, uint2 codes)
     }
 }
 
-INLINE void store_codes(const view &to, int64_t row, int col, uint2 codes) {
+/* `whole` promises that the rows of `to` are whole, aligned octets. */
+INLINE void store_codes(const view &to, int64_t row, int col, uint2 codes, bool whole = false) {
     if (CODE_FORM == CODES_FOR_INT4_MMA) store_for_int4_mma(to, row, col, codes);
-    else if (col >= to.cols) return;
+    else if (col >= (int)to.cols) return;
     else if (CODE_FORM == CODES_FOR_F16_MMA) store_for_f16_mma(to, row, col, codes);
-    else store_plain_codes(to, row, col, codes);
+    else store_plain_codes(to, row, col, codes, whole);
 }

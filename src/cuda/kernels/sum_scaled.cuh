@@ -65,4 +65,4 @@ INLINE void finish_totals(total[STRIPS][STRIP_SUMS]) {
     if (LAGS) settle_reads();
 }
 
-INLINE float total_value(total sum) { return sum * value_factor(); }
+INLINE float total_value(total sum) { return QUANTIZES_X ? sum * value_factor() : sum; }

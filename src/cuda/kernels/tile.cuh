@@ -43,30 +43,25 @@ typedef float mma_sum;
 
 typedef struct tile {
     int m, row_block; /* its first row of Y, and its first block of weight rows */
+    int blocks;       /* its rows of blocks: TILE_BLOCKS, unless it is narrow or ends with N */
 } tile;
 
-/* Tiles are walked in bands of rows, so that those that run together share operands in L2. */
 INLINE tile locate_tile(const product_arguments &p, uint32_t index) {
-    if (p.m_tiles == 1) return {0, (int)index * TILE_BLOCKS};
-    uint32_t band = index / (p.band_tiles * p.n_tiles),
-             rest = index - band * p.band_tiles * p.n_tiles;
-    uint32_t height = min(p.band_tiles, p.m_tiles - band * p.band_tiles), across = rest / height;
-    return {(int)(band * p.band_tiles + rest - across * height) * TILE_M,
-            (int)across * TILE_BLOCKS};
+    tile_place place = place_tile(&p.order, index, NARROWS ? STRIPS : 0);
+    int blocks = TILE_BLOCKS > 1 ? min(place.blocks, p.row_blocks - place.row_block) : 1;
+    return {(int)place.m_tile * TILE_M, (int)place.row_block, blocks};
 }
 
 /* The grid is [CTAs that walk the tiles, parts of K]. */
 #define EACH_TILE(index, p)                                                                        \
-    for (uint32_t index = blockIdx.x; index < (p).m_tiles * (p).n_tiles; index += gridDim.x)
+    for (uint32_t index = blockIdx.x; index < (p).order.tiles; index += gridDim.x)
 
-INLINE int first_block(const product_arguments &p) { return blockIdx.y * p.part_blocks; }
-INLINE int end_block(const product_arguments &p) {
-    return min(first_block(p) + p.part_blocks, p.col_blocks);
+INLINE int first_block(const product_arguments &p) {
+    return SPLITS_K ? blockIdx.y * p.part_blocks : 0;
 }
 
-/* How many of the tile's rows of blocks exist. The sums of the others are never stored. */
-INLINE int blocks_down(const product_arguments &p, tile t) {
-    return TILE_BLOCKS > 1 ? min(TILE_BLOCKS, p.row_blocks - t.row_block) : 1;
+INLINE int end_block(const product_arguments &p) {
+    return SPLITS_K ? min(first_block(p) + p.part_blocks, p.col_blocks) : p.col_blocks;
 }
 
 INLINE const uint8_t *weight_block(const product_arguments &p, int row_block, int col_block) {
@@ -81,7 +76,7 @@ INLINE uint32_t stage_x_scales(int block) {
     return stage_weights(TILE_BLOCKS) + block * TILE_M * 4;
 }
 
-INLINE uint32_t sheet_offset(int row, int piece) {
+INLINE uint32_t sheet_offset(uint32_t row, uint32_t piece) {
     return row * SHEET_ROW_BYTES + (piece ^ row % 8) * 16;
 }
 
@@ -97,6 +92,17 @@ typedef struct seat {
 INLINE seat seat_of(int warp) {
     return {warp / 4 % GROUPS_N, GROUPS_K > 1 ? warp / 4 / GROUPS_N : 0, warp % 4 * 16};
 }
+
+INLINE void sync_consumers() { sync_threads(1, CONSUMER_THREADS); }
+
+/* The barrier's number is a constant, or the CTA would reserve all sixteen. */
+INLINE void sync_group(seat s) {
+    EACH(group, GROUPS_N)
+        if (s.group_n == group) sync_threads(2 + group, GROUP_THREADS);
+}
+
+/* A group that lies outside the tile leaves the tensor cores to the others. */
+INLINE bool sits_out(tile t, seat s) { return NARROWS && s.group_n * STRIPS >= t.blocks; }
 
 /* The first column of Y in the warp's strip `strip`. */
 INLINE int strip_column(tile t, seat s, int strip) {

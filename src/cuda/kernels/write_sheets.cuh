@@ -7,8 +7,14 @@
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/ptx_hopper.cuh"
 
-#define SHEETS_AT_ONCE (STAGE_BYTES / SHEET_BYTES)
-#define OUTPUT_STAGES ((TILE_BLOCKS + SHEETS_AT_ONCE - 1) / SHEETS_AT_ONCE)
+#define SHEETS_THAT_FIT (STAGE_BYTES / SHEET_BYTES)
+#define OUTPUT_STAGES ((TILE_BLOCKS + SHEETS_THAT_FIT - 1) / SHEETS_THAT_FIT)
+#define SHEETS_AT_ONCE ((TILE_BLOCKS + OUTPUT_STAGES - 1) / OUTPUT_STAGES)
+
+/* Sheets stand in the order in which they are filled, so that the first stage is soon free again.
+ */
+INLINE int sheet_number(int group, int strip) { return strip * GROUPS_N + group; }
+INLINE int block_of_sheet(int number) { return number % GROUPS_N * STRIPS + number / GROUPS_N; }
 
 INLINE uint32_t written_barrier(int stage) { return WRITER_BARRIERS_AT + 8 * stage; }
 
@@ -33,15 +39,24 @@ INLINE void fill_sheet(const epilogue &e, int strip, const total sums[STRIP_SUMS
     }
 }
 
-/* Where TMA cannot reach Y, each warp stores the columns that it wrote. */
+#define COPIED_AT_ONCE (TILE_M / 16)
+
+/* Where TMA cannot reach Y, the warpgroup stores its sheet: each warp a quarter of the rows. */
 INLINE void copy_out(const product_arguments &p, const epilogue &e, int strip, uint32_t sheet) {
-    int pair = lane_id() % 8, n = strip_column(e.t, e.s, strip) + 2 * pair;
-    __syncwarp();
-#pragma unroll 4
-    for (int row = lane_id() / 8; row < TILE_M; row += 4) {
-        uint32_t at = sheet + sheet_offset(row, e.s.first_row / 8 + pair / 4) + pair % 4 * 4;
-        int m = e.t.m + row;
-        store_pair(p, y_address(p, m, n), m, n, *(const uint32_t *)(shared + at));
+    int lane = lane_id(), row = e.s.first_row / 16 * (TILE_M / 4), end = row + TILE_M / 4;
+    int n = strip_column(e.t, e.s, strip) - e.s.first_row + 2 * lane;
+    uint8_t *to = y_address(p, e.t.m + row, n);
+    sync_group(e.s);
+    KEEP_ROLLED
+    for (; row < end; row += COPIED_AT_ONCE) {
+        uint32_t pairs[COPIED_AT_ONCE];
+        EACH(i, COPIED_AT_ONCE)
+            pairs[i] =
+                ((const uint32_t *)(shared + sheet + sheet_offset(row + i, lane / 4)))[lane % 4];
+        EACH(i, COPIED_AT_ONCE) {
+            store_pair(p, to, e.t.m + row + i < p.m, n, pairs[i]);
+            to += p.y.row_stride * Y_BYTES;
+        }
     }
 }
 
@@ -56,11 +71,11 @@ INLINE void write_tile(const product_arguments &p, const epilogue &e, cursor &c,
     int passed = 0;
     await_full(c);
     EACH(strip, STRIPS) {
-        int block = e.s.group_n * STRIPS + strip;
-        for (; passed < block / SHEETS_AT_ONCE; passed++) pass_on_stage(p, c), await_full(c);
-        uint32_t sheet = stage_offset(c) + block % SHEETS_AT_ONCE * SHEET_BYTES;
+        int number = sheet_number(e.s.group_n, strip);
+        for (; passed < number / SHEETS_AT_ONCE; passed++) pass_on_stage(p, c), await_full(c);
+        uint32_t sheet = stage_offset(c) + number % SHEETS_AT_ONCE * SHEET_BYTES;
         fill_sheet(e, strip, totals[strip], sheet);
-        if (!p.y_has_map) copy_out(p, e, strip, sheet);
+        if (!p.y_has_map && !sits_out(e.t, e.s)) copy_out(p, e, strip, sheet);
     }
     pass_on_stage(p, c);
     for (; passed < OUTPUT_STAGES - 1; passed++) await_full(c), pass_on_stage(p, c);
@@ -78,9 +93,9 @@ INLINE void serve_writer(const product_arguments &p, const tensor_map *y_map) {
             barrier_wait(written_barrier(c.stage), laps >> c.stage & 1);
             laps ^= 1 << c.stage;
             EACH(i, SHEETS_AT_ONCE) {
-                int block = output * SHEETS_AT_ONCE + i, row_block = t.row_block + block;
-                if (p.y_has_map && block < blocks_down(p, t))
-                    store_sheet(y_map, t.m, row_block * BLOCK_ROWS,
+                int number = output * SHEETS_AT_ONCE + i, block = block_of_sheet(number);
+                if (p.y_has_map && number < TILE_BLOCKS && block < t.blocks)
+                    store_sheet(y_map, t.m, (t.row_block + block) * BLOCK_ROWS,
                                 stage_offset(c) + i * SHEET_BYTES);
             }
             await_sheets_read();

@@ -1,0 +1,45 @@
+/* Decoder: integer codes to bf16. Left in the low byte of a bf16, a code is that many of the least
+ * subnormal, so a mask isolates it, and one FMA takes off the zero point exactly. An implied zero
+ * point is a power of two, whose product with a scale is exact: then that FMA applies the scale
+ * too. This matters since each instruction takes register bandwidth from the tensor cores. */
+#pragma once
+#include "cuda/kernels/decoder.cuh"
+
+#define LEAST_EXPONENT (1 - EXPONENT_BIAS - MANTISSA_BITS)
+/* No bf16 is large enough to bring such a code up to its value. */
+#define VALUE_SHIFT (LEAST_EXPONENT + EXPONENT_BIAS)
+#define DECODER_SCALES (SCALES_WEIGHTS && !HAS_ZEROS)
+
+struct decoder {
+    uint32_t lift; /* the largest power of two that no scale overflows with */
+};
+
+INLINE decoder make_decoder(const product_arguments &p) {
+    int excess = DECODER_SCALES ? excess_in(*(const uint32_t *)p.row_scales) : 0;
+    return {power_of_two_pair(EXPONENT_BIAS - excess)};
+}
+
+INLINE uint32_t times(uint32_t a, uint32_t b) { return multiply_pairs(DTYPE_BF16, a, b); }
+
+/* The codes at bit `bit` of each half of the word. */
+INLINE uint32_t decode_pair(const decoder &d, chunk_codes c, uint32_t word, int bit) {
+    int place = bit % 8;
+    uint32_t codes = word >> (bit - place) & in_both_halves(((1 << BITS) - 1) << place);
+    uint32_t less_zero = in_both_halves(c.zero) + SIGN_BITS;
+    if (!DECODER_SCALES) {
+        uint32_t offset = HAS_ZEROS ? times(d.lift, less_zero)
+                                    : power_of_two_pair(BITS - 1 + VALUE_SHIFT) + SIGN_BITS;
+        return fma_pairs(DTYPE_BF16, codes, power_of_two_pair(EXPONENT_BIAS - place), offset);
+    }
+    uint32_t unit = times(c.scales, d.lift);
+    uint32_t factor = place ? times(unit, power_of_two_pair(-place)) : unit;
+    return fma_pairs(DTYPE_BF16, codes, repeat_half(factor, c.row),
+                     repeat_half(times(unit, less_zero), c.row));
+}
+
+INLINE void decode_chunk(const decoder &d, chunk_codes c, uint32_t values[CHUNK_REGISTERS]) {
+    EACH(i, 4) {
+        values[i] = BITS == 8 ? decode_pair(d, c, c.words[i / 2], i % 2 * 8)
+                              : decode_pair(d, c, c.words[0], c.bit + 4 * i);
+    }
+}
