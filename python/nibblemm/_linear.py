@@ -76,7 +76,12 @@ def quantize_activations(x: Array, w: Weight, *, pack: bool = False) -> tuple[Ar
 
 
 def configs(
-    w: Weight, m: int, x_dtype: Any = None, *, fast_accumulation: bool = False, overlap: bool = False
+    w: Weight,
+    m: int,
+    x_dtype: Any = None,
+    *,
+    fast_accumulation: bool = False,
+    overlap: bool = False,
 ) -> list[str]:
     """The names of the configs worth trying for `m` rows of `x_dtype`, on the weight's device.
 
