@@ -74,7 +74,7 @@ static shape many_tiles(const config *c, int processors) {
 
 /* Half as wide again as one round of tiles, or less, so that a GPU narrows some of them. */
 static shape uneven_rounds(const config *c, int processors) {
-    return (shape){c->tile_m + 3, processors / 2 * (c->tile_n + BLOCK_ROWS) - 8,
+    return (shape){c->tile_m + 3, ceil_div(processors, 2) * (c->tile_n + BLOCK_ROWS) - 8,
                    2 * (int64_t)c->tile_k};
 }
 
