@@ -1,6 +1,5 @@
 /* Compiles kernels for every supported architecture, which needs NVRTC but no GPU. A kernel fails
- * if the assembler had to serialize its wgmma instructions, or if it spills registers under the
- * release of NVRTC to which geometry.c's counts of them were fitted. */
+ * if it spills registers, or if the assembler had to serialize its wgmma instructions. */
 #include "harness.h"
 
 #include <stdlib.h>
@@ -12,9 +11,6 @@
 #include "cuda/product.h"
 
 #define MAX_RECIPES 512
-#define FITTED_NVRTC "13.0 "
-
-static char nvrtc_release[256];
 
 typedef struct example {
     const char *scheme;
@@ -87,17 +83,12 @@ static void add_other_kernels(batch *b, int first, int every) {
     }
 }
 
-static bool spills(const char *log) {
-    const char *marker = " bytes spill stores", *found = strstr(log, marker);
-    if (!found) return true;
-    for (; found; found = strstr(found + 1, marker))
-        if (strncmp(found - 2, " 0", 2) != 0) return true;
-    return false;
-}
-
 static bool is_clean(const char *log) {
-    if (strstr(log, "C75")) return false; /* the warnings on wgmma and setmaxnreg */
-    return !spills(log) || strncmp(nvrtc_release, FITTED_NVRTC, strlen(FITTED_NVRTC)) != 0;
+    const char *marker = " bytes spill stores", *found = strstr(log, marker);
+    if (!found || strstr(log, "C75")) return false; /* the warnings on wgmma and setmaxnreg */
+    for (; found; found = strstr(found + 1, marker))
+        if (strncmp(found - 2, " 0", 2) != 0) return false;
+    return true;
 }
 
 static void compile_one(void *argument, int64_t item, int worker) {
@@ -117,7 +108,7 @@ static void compile_one(void *argument, int64_t item, int worker) {
 static void compile_for(const char *arch, int every_product, int first_other, int every_other) {
     batch *b = temporary(1, sizeof *b);
     assert_ok(named_target(arch, &b->target));
-    blob empty = {0};
+    blob empty = {0}; /* an older NVRTC does not know the newest cards */
     if (compile_recipe("", b->target.real_sm, &empty, NULL) == NMM_UNAVAILABLE) skip();
     free(empty.data);
     add_products(b, every_product);
@@ -141,7 +132,7 @@ TEST(a_spill_is_noticed) {
     blob cubin;
     char *log;
     assert_ok(compile_recipe(recipe, 90, &cubin, &log));
-    assert_true(spills(log));
+    assert_false(is_clean(log));
     free(cubin.data);
     free(log);
 }
@@ -152,7 +143,8 @@ TEST(a_compile_error_is_quoted) {
 }
 
 int main(int argc, char **argv) {
-    if (nvrtc_describe(nvrtc_release, sizeof nvrtc_release) != NMM_OK) {
+    char description[256];
+    if (nvrtc_describe(description, sizeof description) != NMM_OK) {
         fprintf(stderr, "%s\n", nmm_last_error());
         return EXIT_SKIPPED;
     }
