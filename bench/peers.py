@@ -87,10 +87,11 @@ def list_cases(args: argparse.Namespace) -> list[Row]:
     cases = [
         Row(library, versions[library], scheme, *shape, device)
         for library, scheme in entries
-        for shape in sorted(shapes, key=lambda shape: shape[2:])
+        for shape in shapes
     ]
     lists = list(dict.fromkeys(shape[0] for shape in shapes))
-    return sorted(cases, key=lambda case: lists.index(case.shapes))
+    # The libraries take turns at each layer, so that all meet a card that is equally warm.
+    return sorted(cases, key=lambda case: (lists.index(case.shapes), case.N, case.K))
 
 
 def show(row: Row) -> None:

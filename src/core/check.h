@@ -51,7 +51,10 @@ nmm_status check_call(nmm_context *context, const problem *p, const nmm_call *ca
 nmm_status check_workspace(nmm_context *context, const problem *p, const nmm_call *call,
                            size_t needed, operands *o);
 
+/* The most bytes, up to 16, on whose multiples the first `cols` columns of every row start and end.
+ * 0 if they are no run of whole bytes. */
+int row_alignment(const view *v, int64_t cols);
 /* Whether rows start on multiples of 16 bytes, and columns are adjacent. */
-bool view_is_aligned(const view *v);
+static inline bool view_is_aligned(const view *v) { return row_alignment(v, 0) == 16; }
 
 #endif

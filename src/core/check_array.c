@@ -111,7 +111,8 @@ nmm_status check_apart(const char *output_name, const view *output, const char *
                   other_name);
 }
 
-bool view_is_aligned(const view *v) {
-    return v->col_stride == 1 && (uintptr_t)v->data % 16 == 0 &&
-           (v->row_stride * dtype_bits(v->dtype)) % 128 == 0;
+int row_alignment(const view *v, int64_t cols) {
+    uint64_t bits = (uint64_t)dtype_bits(v->dtype);
+    uint64_t ends = 8 * (uintptr_t)v->data | (uint64_t)(v->row_stride | cols) * bits | 128;
+    return v->col_stride == 1 ? (int)((ends & -ends) / 8) : 0;
 }

@@ -115,7 +115,7 @@ static bool is_aligned(const nmm_array *x) {
               x->row_stride ? x->row_stride : x->cols,
               x->col_stride ? x->col_stride : 1,
               (int)x->dtype};
-    v.row_stride = x->rows > 1 ? v.row_stride % 128 : 0; /* not checked yet: it may be huge */
+    if (x->rows == 1) v.row_stride = 0;
     return view_is_aligned(&v);
 }
 

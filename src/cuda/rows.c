@@ -1,5 +1,7 @@
 #include "cuda/rows.h"
 
+#include "core/check.h"
+
 #define MAX_SHARED_ROW_BYTES (96 << 10) /* what every supported card has */
 #define THREADS_PER_SM 512              /* enough to hide the latency of memory */
 #define CTA_THREADS 256                 /* short rows share a CTA, since an SM starts CTAs slowly */
@@ -42,20 +44,12 @@ static int threads_for(const gpu *g, const rows_kernel *k, int64_t rows) {
     return (int)round_up(ceil_div(octets, ceil_div(octets, most)), 32);
 }
 
-/* The most bytes, up to 16, of which both ends of every row are a multiple. 0 if a row is no run of
- * whole bytes. */
-static int row_alignment(const view *v) {
-    uint64_t bits = (uint64_t)dtype_bits(v->dtype);
-    uint64_t ends = 8 * (uintptr_t)v->data | (uint64_t)(v->row_stride | v->cols) * bits | 128;
-    return v->col_stride == 1 ? (int)((ends & -ends) / 8) : 0;
-}
-
 static bool has_whole_octets(const view *v) {
-    return v->cols % 8 == 0 && row_alignment(v) >= smaller(dtype_bits(v->dtype), 16);
+    return v->cols % 8 == 0 && row_alignment(v, v->cols) >= smaller(dtype_bits(v->dtype), 16);
 }
 
 static void *function_for(const rows_kernel *k, const rows_job *job, int threads) {
-    int alignment = row_alignment(&job->from);
+    int alignment = row_alignment(&job->from, job->from.cols);
     bool fits = k->cols <= 8L * HELD_OCTETS * threads;
     if (!k->held[HELD_ROWS] || !fits || !alignment || !has_whole_octets(&job->to))
         return k->function;

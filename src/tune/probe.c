@@ -68,11 +68,11 @@ static nmm_status make_weight(probe *made, generator *g, const nmm_format *forma
 
 static nmm_status make_x(probe *made, generator *g, const problem *p) {
     TRY(new_rows(made, p->x_dtype, PROBE_X_ROWS, p->format.k, &made->x));
-    if (dtype_is_float((int)p->x_dtype)) {
-        fill_floats(g, &made->x, -1, 1);
-        return NMM_OK;
-    }
-    fill_bytes(g, &made->x, p->x_dtype == NMM_E4M3 ? SMALL_E4M3 : 0xFF);
+    bool floats = dtype_is_float((int)p->x_dtype);
+    if (floats) fill_floats(g, &made->x, -1, 1);
+    else fill_bytes(g, &made->x, p->x_dtype == NMM_E4M3 ? SMALL_E4M3 : 0xFF);
+    made->x.row_stride = dense_view(NULL, (int)p->x_dtype, 1, p->format.k).row_stride;
+    if (floats) return NMM_OK;
     TRY(new_rows(made, NMM_F32, PROBE_X_ROWS, x_scale_cols(&p->layout), &made->x_scales));
     made->x_scales.row_stride = made->x_scales.cols;
     fill_floats(g, &made->x_scales, 0x1p-8F, 0x1p-7F);

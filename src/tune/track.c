@@ -14,9 +14,12 @@ void track_open(track *t, nmm_context *device) {
     *t = (track){.stage = {.device = device, .info = device->device}};
 }
 
+/* X is dense, as most callers' is. Where that leaves its rows unaligned, the copy that aligns them
+ * is timed too, since it costs some configs more than others. */
 problem track_problem(const problem *p) {
     problem staged = *p;
-    staged.flags |= NMM_ALIGNED_X;
+    view x = dense_view(NULL, (int)p->x_dtype, p->m, p->format.k);
+    staged.flags = view_is_aligned(&x) ? p->flags | NMM_ALIGNED_X : p->flags & ~NMM_ALIGNED_X;
     staged.format.has_x_scale = 0;
     (void)format_layout(&staged.format, &staged.layout);
     return staged;
@@ -38,6 +41,7 @@ nmm_status track_load(track *t, const problem *p) {
     t->problem = *p;
     nmm_array x, x_scales;
     TRY(stage_rows(s, X, &t->probe.x, p->m, &x));
+    if (p->m == 1) x.row_stride = round_up(x.row_stride, 32); /* a lone row needs no copy */
     TRY(stage_rows(s, X_SCALES, &t->probe.x_scales, p->m, &x_scales));
     TRY(stage_reserve(s, Y, (size_t)(p->m * p->format.n * dtype_bits((int)p->y_dtype) / 8)));
     t->operands =

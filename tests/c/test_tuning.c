@@ -17,7 +17,7 @@ static struct script {
     backend table;
     const backend *real;
     const char *favourite, *idle; /* the idle config writes nothing */
-    bool all_idle, capturing, out_of_memory;
+    bool all_idle, capturing, out_of_memory, x_was_aligned;
     const kernel *kernels[MOST_KERNELS];
     config configs[MOST_KERNELS];
     atomic_int compiled, timings;
@@ -39,6 +39,7 @@ static nmm_status launch(nmm_context *context, const kernel *k, const operands *
     int at = script.compiled - 1;
     while (script.kernels[at] != k) at--;
     launched = script.configs[at].name;
+    script.x_was_aligned = view_is_aligned(&o->x);
     return script.all_idle || is(script.idle) ? NMM_OK : script.real->launch(context, k, o);
 }
 
@@ -182,6 +183,15 @@ TEST(a_winner_serves_only_its_problem_device_and_kernels) {
     assert_false(has_winner(same, 0));
 }
 
+TEST(configs_are_timed_on_dense_rows_of_x) {
+    for (int k = 1024; k < 1030; k += 5)
+        for (int m = 1; m <= M; m += M - 1) {
+            f = place(new_fixture(format_of("w4a16", 200, k), m, NMM_F16, NMM_F16));
+            tune(NULL);
+            assert_int_equal(script.x_was_aligned, m == 1 || k == 1024);
+        }
+}
+
 TEST(a_wrong_config_never_wins) {
     script.idle = script.favourite;
     assert_string_not_equal(linear(&exhaustive), script.favourite);
@@ -317,6 +327,7 @@ int main(int argc, char **argv) {
         SCRIPTED(a_winner_replaces_the_plan_in_use),
         SCRIPTED(a_bucket_is_measured_once_for_all_processes),
         SCRIPTED(a_winner_serves_only_its_problem_device_and_kernels),
+        SCRIPTED(configs_are_timed_on_dense_rows_of_x),
         SCRIPTED(a_wrong_config_never_wins),
         SCRIPTED(a_capture_gets_the_tree_and_a_later_call_measures),
         SCRIPTED(a_lack_of_memory_fails_only_an_explicit_request),
