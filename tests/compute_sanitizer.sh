@@ -21,6 +21,7 @@ mma-registers    sm_90 nf3-g32        mma-m8-*-k1-regs         1
 wgmma-groups     sm_90 fp8a16         wgmma-m32-*-g1x2-*-k1    1
 wgmma-cluster    sm_90 w4a16-h4096    wgmma-m64-*-k2           1
 wgmma-sheets     sm_90 w8a8           wgmma-m128-*-g2x1-*-k1   2
+wgmma-copies     sm_90 w4a8           wgmma-m80-*-k1           1
 wgmma-tall       sm_90 w4a8           wgmma-m256-*             2
 wgmma-scaled     sm_90 fp8-b128       wgmma-m1??-*-k1          2'
 kinds=$any_card

@@ -63,6 +63,10 @@ static int registers_for(int threads, int ctas) {
     return (int)smaller(255, 512 / ceil_div((int64_t)ctas * threads / 32, 4) / 8 * 8);
 }
 
+static bool has_room_for_threads(const target *t, const geometry *g) {
+    return g->threads * g->tiling.ctas <= (t->shared_per_sm > 128 << 10 ? 2048 : 1536);
+}
+
 static bool fit_threads(const target *t, const problem *p, geometry *g) {
     const tiling *s = &g->tiling;
     int consumers = s->groups_n * s->groups_k * GROUP_THREADS, needed = registers_needed(p, g);
@@ -70,7 +74,7 @@ static bool fit_threads(const target *t, const problem *p, geometry *g) {
     int helpers = s->path == PATH_AMPERE ? (loads_much ? GROUP_THREADS : 64)
                                          : (g->writer == WRITE_SHEETS ? 64 : 32);
     g->threads = consumers + helpers + (feeds ? 32 : 0);
-    if (g->threads * s->ctas > (t->shared_per_sm > 128 << 10 ? 2048 : 1536)) return false;
+    if (!has_room_for_threads(t, g)) return false;
     int groups = s->groups_n * s->groups_k, own = registers_for(g->threads, s->ctas);
     bool may_lend = s->path == PATH_WGMMA && groups > 1 && s->ctas == 1;
     if (!may_lend || needed <= smaller(own - SPARE_REGISTERS, MOST_UNLENT_REGISTERS))
@@ -124,7 +128,8 @@ bool fit_geometry(const target *t, const problem *p, tiling shape, int parts, bo
     /* With floating-point X that is a choice, and it takes more registers. */
     if (!p->layout.x_codes && !fit_threads(t, p, g)) g->scales_sums = false;
     g->reads_codes = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT && p->layout.bits == 8;
-    g->narrows = shape.groups_n > 1 && parts == 1;
+    /* A lone group cannot scale its sums behind another's MMAs, so two stay together. */
+    g->narrows = shape.groups_n > (g->scales_sums && p->layout.group ? 2 : 1) && parts == 1;
     g->tile_blocks = shape.groups_n * shape.strips;
     g->lags = shape.path == PATH_WGMMA && lags(&p->layout, g);
     if (!fit_threads(t, p, g)) return false;
@@ -132,4 +137,13 @@ bool fit_geometry(const target *t, const problem *p, tiling shape, int parts, bo
     if (g->mma_dtype == DTYPE_I4) return fit_shared_memory(t, &p->layout, 2, g);
     return (gains_by_long_runs(&p->layout, g) && fit_shared_memory(t, &p->layout, 2, g)) ||
            fit_shared_memory(t, &p->layout, 1, g);
+}
+
+bool fit_row_feeder(const target *t, const problem *p, geometry *g) {
+    if (g->tiling.path == PATH_AMPERE || g->consumer_registers || feeds_scales(&p->layout))
+        return false;
+    g->feeds_x = true;
+    g->threads += GROUP_THREADS;
+    return has_room_for_threads(t, g) &&
+           registers_needed(p, g) + SPARE_REGISTERS <= registers_for(g->threads, g->tiling.ctas);
 }

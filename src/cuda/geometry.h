@@ -44,6 +44,7 @@ typedef struct geometry {
         helper_registers; /* once the helpers have lent theirs; 0 if they don't */
     int tile_blocks, stage_blocks, stage_sheets, owned_quads;
     int join_at, ring_at, stage_bytes, inbox_bytes, stages; /* of shared memory */
+    bool feeds_x;                                           /* see fit_row_feeder() */
 } geometry;
 
 /* The type that X has when it is multiplied. */
@@ -52,5 +53,8 @@ int mma_dtype_of(const target *t, const problem *p);
 /* False if the kernel would not fit the target's registers or shared memory. */
 bool fit_geometry(const target *t, const problem *p, tiling shape, int parts, bool register_table,
                   geometry *g);
+
+/* Adds a warpgroup that brings unaligned rows of X in TMA's place. False if there is no room. */
+bool fit_row_feeder(const target *t, const problem *p, geometry *g);
 
 #endif

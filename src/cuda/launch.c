@@ -16,9 +16,10 @@ static nmm_status run_pass(const gpu *g, const kernel *k, const workspace_map *m
     job.from = o->x;
     job.to = o->x =
         dense_view(o->workspace + map->x, k->geometry.mma_dtype, o->x.rows, map->x_cols);
-    if (job.x_codes && dtype_is_float(job.from.dtype))
-        job.scales = o->x_scales =
-            dense_view(o->workspace + map->x_scales, NMM_F32, o->x.rows, x_scale_cols(&p->layout));
+    /* Column by column, as the product reads them. */
+    view scales = {
+        o->workspace + map->x_scales, o->x.rows, x_scale_cols(&p->layout), 1, o->x.rows, NMM_F32};
+    if (job.x_codes && dtype_is_float(job.from.dtype)) job.scales = o->x_scales = scales;
     return launch_rows(g, &k->pass, &job, o->workspace + map->rotated, timing, o->stream);
 }
 
@@ -91,16 +92,17 @@ static nmm_status run_product(const gpu *device, const kernel *k, const schedule
                               product_arguments *p, void *stream) {
     const geometry *g = &k->geometry;
     tensor_map x_map = {{0}}, y_map = {{0}};
-    if (g->tiling.path != PATH_AMPERE) TRY(map_activations(g, &p->x, &x_map));
+    if (g->tiling.path != PATH_AMPERE && !s->feeds_x) TRY(map_activations(g, &p->x, &x_map));
     if (p->y_has_map) TRY(map_output(g, &p->y, &y_map));
     launch_shape shape = {.grid_x = s->tiles.walkers,
                           .grid_y = g->parts,
-                          .threads = g->threads,
+                          .threads = g->threads + (s->feeds_x ? GROUP_THREADS : 0),
                           .shared_bytes = s->shared_bytes,
                           .clustered = g->writer == WRITE_CLUSTER,
                           .overlaps = s->overlaps};
     void *arguments[] = {p, &x_map, &y_map};
-    TRY(launch_function(device, k->product, shape, arguments, stream));
+    TRY(launch_function(device, s->feeds_x ? k->fed_product : k->product, shape, arguments,
+                        stream));
     if (!k->add_parts) return NMM_OK;
     shape = (launch_shape){.grid_x = ceil_div(p->n, ADD_PARTS_THREADS),
                            .grid_y = smaller(p->m, MAX_GRID_Y),
@@ -112,9 +114,8 @@ static nmm_status run_product(const gpu *device, const kernel *k, const schedule
 static nmm_status run_kernels(const gpu *g, const kernel *k, operands o) {
     workspace_map map = map_workspace(k, o.x.rows);
     if (map.bytes) o.workspace += -(uintptr_t)o.workspace % SECTION_ALIGNMENT;
-    bool passes = k->always_passes || !view_is_aligned(&o.x);
-    schedule s = make_schedule(&g->target, k, o.x.rows, passes);
-    if (passes) TRY(run_pass(g, k, &map, s.pass, &o));
+    schedule s = make_schedule(&g->target, k, &o.x);
+    if (s.passes) TRY(run_pass(g, k, &map, s.pass, &o));
     product_arguments arguments = arguments_for(k, &s, &o);
     if (k->add_parts) arguments.partial_sums = (uint32_t *)(o.workspace + map.partial_sums);
     return run_product(g, k, &s, &arguments, o.stream);

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "core/check.h"
 #include "core/format.h"
 
 static bool quantizes(const problem *p) {
@@ -25,18 +26,41 @@ rows_kind pass_kind(const problem *p, int mma_dtype) {
     };
 }
 
-static nmm_status load_kernels(nmm_context *context, kernel *k) {
-    const target *t = &gpu_of(context)->target;
-    const problem *p = &k->problem;
+static nmm_status load_named(nmm_context *context, const problem *p, const geometry *g,
+                             const char *name, int shared_bytes, void **function) {
     char recipe[RECIPE_BYTES];
-    product_recipe(t, p, &k->geometry, recipe);
-    TRY(load_function(context, recipe, "product", t->shared_per_sm - SHARED_RESERVE, &k->product));
+    product_recipe(&gpu_of(context)->target, p, g, recipe);
+    return load_function(context, recipe, name, shared_bytes, function);
+}
+
+static nmm_status load_product(nmm_context *context, const problem *p, const geometry *g,
+                               void **function) {
+    int all_shared = gpu_of(context)->target.shared_per_sm - SHARED_RESERVE;
+    return load_named(context, p, g, "product", all_shared, function);
+}
+
+/* Few shapes need this second kernel, and the pass can do its work, so a bundle may lack it. */
+static nmm_status load_fed_product(nmm_context *context, kernel *k) {
+    const problem *p = &k->problem;
+    view dense = dense_view(NULL, (int)p->x_dtype, p->m, p->format.k);
+    geometry g = k->geometry;
+    if (k->always_passes || view_is_aligned(&dense) || dense.cols % FED_COLS ||
+        !fit_row_feeder(&gpu_of(context)->target, p, &g))
+        return NMM_OK;
+    nmm_status status = load_product(context, p, &g, &k->fed_product);
+    return status == NMM_UNAVAILABLE ? NMM_OK : status;
+}
+
+static nmm_status load_kernels(nmm_context *context, kernel *k) {
+    const problem *p = &k->problem;
+    TRY(load_product(context, p, &k->geometry, &k->product));
     if (k->geometry.writer == WRITE_PARTIAL)
-        TRY(load_function(context, recipe, "add_parts", 0, &k->add_parts));
+        TRY(load_named(context, p, &k->geometry, "add_parts", 0, &k->add_parts));
     rows_kind kind = pass_kind(p, k->geometry.mma_dtype);
     k->always_passes = kind.from_dtype != kind.to_dtype || kind.x_codes || kind.hadamard ||
                        kind.gathers || kind.code_form != CODES_PLAIN;
     if (!k->always_passes && p->flags & NMM_ALIGNED_X) return NMM_OK;
+    TRY(load_fed_product(context, k));
     return load_rows_kernel(context, &kind, p->format.k, &k->pass);
 }
 

@@ -47,6 +47,18 @@ static product_case aligned(product_case c) {
     return c;
 }
 
+product_case with_dense_x(product_case c) {
+    c.x_place = CONTIGUOUS;
+    c.perm = false;
+    return c;
+}
+
+/* Rows of X that start on multiples of four elements, but not of 16 bytes. */
+static product_case ragged(generator *g, const trial *t, shape size) {
+    size.k += 4;
+    return with_dense_x(draw_case(g, t, size));
+}
+
 static product_case styled(product_case c, value_style style) {
     c.style = style;
     if (style != IDENTITY_X) return c;
@@ -100,7 +112,9 @@ int derive_cases(const trial *t, nmm_context *device, product_case cases[MAX_CAS
     nmm_device_info info;
     if (!is_gpu(device) || nmm_context_describe(device, &info) != NMM_OK) return count;
     cases[count++] = aligned(draw_case(&g, t, many_tiles(&t->config, info.processors)));
-    if (n > BLOCK_ROWS && split == 1)
-        cases[count++] = draw_case(&g, t, uneven_rounds(&t->config, info.processors));
+    shape uneven = uneven_rounds(&t->config, info.processors);
+    if (n > BLOCK_ROWS && split == 1) cases[count++] = draw_case(&g, t, uneven);
+    cases[count++] = ragged(&g, t, split == 1 ? uneven : (shape){m + 3, n + 4, k * split});
+    cases[count++] = ragged(&g, t, (shape){5, n / 2 + 4, long_k});
     return count;
 }

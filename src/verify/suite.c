@@ -19,7 +19,8 @@ static nmm_status run_case(suite_run *run, rig *r, const trial *t, const product
     if (!t->config.name[0]) return test_weight_operations(r, t, index, label);
     if (!run->suite->shape_count) return test_product(r, t, &derived[index], label);
     generator g = {t->seed + (uint64_t)index};
-    product_case given = draw_case(&g, t, run->suite->shapes[index]);
+    product_case given = draw_case(&g, t, run->suite->shapes[index / 2]);
+    if (index % 2) given = with_dense_x(given);
     return test_product(r, t, &given, label);
 }
 
@@ -31,7 +32,7 @@ static void run_trial(void *argument, int64_t item, int worker) {
     rig *r = &run->rigs[worker];
     product_case derived[MAX_CASES];
     int cases = !t->config.name[0] ? WEIGHT_CASES
-                : s->shape_count   ? s->shape_count
+                : s->shape_count   ? 2 * s->shape_count
                                    : derive_cases(t, s->device, derived);
     for (int i = 0; i < cases && !run->device_failed && result->failures < FAILURES_SHOWN; i++) {
         char label[LABEL_BYTES];

@@ -37,6 +37,9 @@ typedef struct product_case {
     bool odd_rows; /* row 1 of X is zero, and every third row from 2 is not finite */
 } product_case;
 
+/* X as most callers have it: contiguous, with no permutation. */
+product_case with_dense_x(product_case c);
+
 #define MAX_CASES 16
 
 /* The shapes at the config's edges. Returns how many. */

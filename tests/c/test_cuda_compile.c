@@ -69,6 +69,9 @@ static void add_products(batch *b, int every) {
         for (int j = i % (int)smaller(every, list->count); j < list->count; j += every) {
             geometry g = config_geometry(&b->target, &p, &list->items[j]);
             product_recipe(&b->target, &p, &g, next_recipe(b, &examples[i], list->items[j].name));
+            if (b->count % 3 == 0 && fit_row_feeder(&b->target, &p, &g))
+                product_recipe(&b->target, &p, &g,
+                               next_recipe(b, &examples[i], list->items[j].name));
         }
     }
 }

@@ -13,6 +13,7 @@
 #define BARRIER_BYTES 1024 /* at the start of shared memory; it keeps the sheets aligned */
 #define QUAD_BYTES 16      /* four sums: a thread's share of 16 columns by 8 rows of Y */
 #define GROUP_THREADS 128  /* a warpgroup */
+#define FED_COLS 4         /* that a thread of feed_rows.cuh copies at once */
 
 typedef struct __attribute__((aligned(64))) tensor_map {
     uint64_t opaque[16];
@@ -32,7 +33,7 @@ typedef struct product_arguments {
     int parts, part_blocks; /* K is cut into `parts` of this many blocks, one to a CTA */
     int prefetch_blocks; /* of each row of blocks, to ask of L2 before the previous kernel ends */
     int stages;
-    view x;                    /* bytes, as the MMA takes them: in aligned rows */
+    view x;                    /* bytes, as the MMA takes them; aligned, unless FEEDS_X */
     const uint8_t *row_scales; /* or the excess */
     const float *table;
     side_array x_scales, bias;

@@ -1,10 +1,8 @@
-/* Where X has a scale for each block of K, the CTA's last warp puts them in each stage, as fp32.
+/* Feeder: where X has a scale for each block of K, a warp puts them in each stage, as fp32.
  * They may have any dtype and strides, so no bulk copy can. */
 #pragma once
 #include "cuda/kernels/ring.cuh"
 #include "cuda/kernels/side_values.cuh"
-
-INLINE bool is_feeder(int warp) { return FEEDER_THREADS && warp == THREADS / 32 - 1; }
 
 INLINE void feed_stage(const product_arguments &p, cursor c, tile t, int block) {
     uint32_t bits[STAGE_BLOCKS][LANE_SCALES];

@@ -4,8 +4,15 @@
 #include "cuda/kernels/ring.cuh"
 
 #define LOADER_ARRIVALS 1
+#define LOADER_COPIES 0
 
 INLINE bool is_loader(int warp) { return warp == CONSUMER_WARPS && elected(); }
+
+/* wgmma reads shared memory as TMA does, so it needs a fence to see what threads wrote. */
+INLINE void acquire_stage(cursor c) {
+    await_full(c);
+    if (USES_WGMMA && FEEDS_X) fence_for_tma();
+}
 
 /* An arrival can overtake the warp's own reads of the stage, and TMA would then overwrite it under
  * them. Awaiting a wgmma proves that its operands were read; nothing does so for mma.sync. */
@@ -16,7 +23,7 @@ INLINE void release_stage(int stage) {
 
 /* L2 is coherent, so this is right even if the previous kernel is still writing the weights. */
 INLINE void prefetch_operands(const product_arguments &p, const tensor_map *x_map) {
-    prefetch_map(x_map);
+    if (!FEEDS_X) prefetch_map(x_map);
     int blocks = min(p.prefetch_blocks, end_block(p) - first_block(p));
     if (blocks <= 0) return;
     tile t = locate_tile(p, blockIdx.x);
@@ -29,11 +36,12 @@ INLINE void load_stage(const product_arguments &p, const tensor_map *x_map, curs
                        int block, int blocks) {
     uint32_t stage = stage_offset(c), barrier = full_barrier(c.stage);
     int rows = t.blocks, bytes = blocks * BLOCK_BYTES;
-    barrier_expect(barrier, X_BYTES + rows * bytes);
+    barrier_expect(barrier, (FEEDS_X ? 0 : X_BYTES) + rows * bytes);
     const uint8_t *from = weight_block(p, t.row_block, block);
     KEEP_ROLLED
     for (int row = 0; row < rows; row++, from += (int64_t)p.col_blocks * BLOCK_BYTES)
         load_bytes(stage + stage_weights(row), from, bytes, barrier);
+    if (FEEDS_X) return;
     int first = block * BLOCK_STEPS / SHEET_STEPS;
     if (in_whole_sheets(&p.x)) {
         load_box(stage, x_map, 0, t.m, first, barrier);
@@ -44,5 +52,3 @@ INLINE void load_stage(const product_arguments &p, const tensor_map *x_map, curs
         load_box(stage + sheet * SHEET_BYTES, x_map, (first + sheet) * SHEET_ROW_BYTES, t.m, 0,
                  barrier);
 }
-
-INLINE void finish_loading() {}

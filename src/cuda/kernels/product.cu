@@ -1,17 +1,21 @@
 /* Y = X * W^T + bias: the one main loop, for every scheme and every GPU.
  *
- * The host names five parts, each a file with the same functions as its alternatives:
+ * The host names six parts, each a file with the same functions as its alternatives:
  *   LOADER      load_*      fills the ring of stages from global memory
+ *   FEEDER      feed_*      adds to them what the loader cannot; most kernels leave it out
  *   DECODER     decode_*    turns codes into the MMA's operands
  *   MULTIPLIER  multiply_*  runs the MMAs
  *   SUMMER      sum_*       adds their results along K
  *   WRITER      write_*     gets the totals to Y
  * Consumer warps come first in the CTA. The loader's follow, then the writer's and the feeder's.
  */
+#include FEEDER
 #include LOADER
 #include WRITER
 
-#include "cuda/kernels/feed_scales.cuh"
+INLINE bool is_feeder(int warp) {
+    return FEEDER_THREADS && warp >= (THREADS - FEEDER_THREADS) / 32;
+}
 
 INLINE void fill_ring(const product_arguments &p, const tensor_map *x_map, bool feeds) {
     cursor c = {};
@@ -33,7 +37,7 @@ INLINE void fill_ring(const product_arguments &p, const tensor_map *x_map, bool 
             advance(c, p);
         }
     }
-    finish_loading();
+    if (feeds ? FEEDS_X : LOADER_COPIES) await_own_copies();
 }
 
 INLINE void skip_stages(const product_arguments &p, cursor &c, int blocks) {
@@ -51,7 +55,7 @@ INLINE void sum_tile(const product_arguments &p, seat s, lane_places lane, const
     int own = s.group_k * RUN, left = end_block(p) - first_block(p) - own, previous = -1;
     KEEP_ROLLED
     for (; left > 0; left -= STAGE_BLOCKS) {
-        await_full(c);
+        acquire_stage(c);
         EACH(r, RUN) {
             if (r > 0 && r >= left) break;
             block_operands b = {

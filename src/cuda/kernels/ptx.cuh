@@ -114,6 +114,8 @@ INLINE void load_4_matrices(uint32_t *words, uint32_t offset) {
                  : "memory");
 }
 
+INLINE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 INLINE void sync_threads(int named_barrier, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(named_barrier), "r"(threads) : "memory");
 }

@@ -12,7 +12,9 @@ typedef float total;
 /* Large tiles have registers for the parts of one strip only. */
 #define STRIPS_AT_ONCE (STRIPS * TILE_M > 64 ? 1 : STRIPS)
 
-/* They are read while the MMA runs, since the tensor cores stand idle from its end to the next. */
+/* They are read while the MMA runs, since the tensor cores stand idle from its end to the next.
+ * Those of X take bandwidth from the MMA, so two strips, which lie under one scale, share them. */
+static_assert(!ROWS_SHARE_SCALES || STRIPS <= 2, "a scale covers two blocks of rows");
 typedef struct part_scales {
     float of_weights[2];
     float2 of_quads[STRIP_QUADS]; /* in their place, where X has scales too */
@@ -39,6 +41,7 @@ INLINE void add_part(const part_scales &s, const mma_sum part[STRIP_SUMS],
 
 INLINE void add_span(const decoder &d, const block_operands &b, int,
                      total totals[STRIPS][STRIP_SUMS]) {
+    part_scales scales[STRIPS];
     EACH(round, STRIPS / STRIPS_AT_ONCE) {
         int first_strip = round * STRIPS_AT_ONCE;
         mma_sum parts[STRIPS_AT_ONCE][STRIP_SUMS];
@@ -50,11 +53,15 @@ INLINE void add_span(const decoder &d, const block_operands &b, int,
                 bool restart = step % GROUP_STEPS == 0;
                 multiply(parts, a, STRIPS_AT_ONCE, b, half, first, STEPS_AT_ONCE, restart);
                 if ((step + STEPS_AT_ONCE) % GROUP_STEPS != 0) continue;
-                part_scales scales[STRIPS_AT_ONCE];
                 int chunk = step * BLOCK_CHUNKS / BLOCK_STEPS;
-                EACH(i, STRIPS_AT_ONCE) scales[i] = read_scales(b, first_strip + i, chunk);
+                EACH(i, STRIPS_AT_ONCE) {
+                    int strip = first_strip + i;
+                    bool repeats = ROWS_SHARE_SCALES && strip > 0;
+                    scales[strip] = repeats ? scales[0] : read_scales(b, strip, chunk);
+                }
                 await_multiplies(parts, STRIPS_AT_ONCE);
-                EACH(i, STRIPS_AT_ONCE) add_part(scales[i], parts[i], totals[first_strip + i]);
+                EACH(i, STRIPS_AT_ONCE)
+                    add_part(scales[first_strip + i], parts[i], totals[first_strip + i]);
             }
         }
     }
