@@ -1,13 +1,9 @@
-/* Timing by CUDA graphs of back-to-back runs, which leave the host out of it. */
+/* Timing by CUDA graphs of back-to-back runs, which leave the host out of it. They run on the
+ * default stream: once kernels have been launched on several, every later graph of the process
+ * takes about 0.3 us more for each of its own. */
 #include <stdlib.h>
 
 #include "cuda/gpu.h"
-
-/* The stream is our own, so it first waits for the default one, which made the operands. */
-static nmm_status open_stream(void **stream) {
-    TRY(driver_status(driver.synchronize(NULL), "the GPU's work"));
-    return driver_status(driver.create_stream(stream, STREAM_NON_BLOCKING), "making a stream");
-}
 
 static nmm_status capture(void *stream, timed_run run, void *argument, int index, int count,
                           void **instance) {
@@ -27,23 +23,23 @@ typedef struct lap_record {
 } lap_record;
 
 /* A graph that is uploaded beforehand starts as fast as one that has already run. */
-static nmm_status run_laps(void *stream, timed_run run, void *argument, lap *laps, int count,
+static nmm_status run_laps(void *recorder, timed_run run, void *argument, lap *laps, int count,
                            lap_record *records) {
     for (int i = 0; i <= count; i++) {
         TRY(driver_status(driver.create_event(&records[i].start, 0), "timing"));
         if (i == count || laps[i].runs == 1 || laps[i].replays) continue;
-        TRY(capture(stream, run, argument, i, laps[i].runs, &records[i].instance));
-        TRY(driver_status(driver.upload_graph(records[i].instance, stream), "uploading a graph"));
+        TRY(capture(recorder, run, argument, i, laps[i].runs, &records[i].instance));
+        TRY(driver_status(driver.upload_graph(records[i].instance, NULL), "uploading a graph"));
     }
     void *instance = NULL;
     for (int i = 0; i < count; i++) {
-        TRY(driver_status(driver.record_event(records[i].start, stream), "timing"));
+        TRY(driver_status(driver.record_event(records[i].start, NULL), "timing"));
         if (!laps[i].replays) instance = records[i].instance;
-        TRY(instance ? driver_status(driver.launch_graph(instance, stream), "timing")
-                     : run(argument, i, stream));
+        TRY(instance ? driver_status(driver.launch_graph(instance, NULL), "timing")
+                     : run(argument, i, NULL));
     }
-    TRY(driver_status(driver.record_event(records[count].start, stream), "timing"));
-    TRY(driver_status(driver.synchronize(stream), "the GPU's work"));
+    TRY(driver_status(driver.record_event(records[count].start, NULL), "timing"));
+    TRY(driver_status(driver.synchronize(NULL), "the GPU's work"));
     for (int i = 0; i < count; i++) {
         float milliseconds;
         TRY(driver_status(
@@ -60,15 +56,16 @@ nmm_status gpu_time_laps(nmm_context *context, timed_run run, void *argument, la
     TRY(enter_gpu_for_setup(gpu_of(context), &v));
     lap_record *records = calloc((size_t)count + 1, sizeof *records);
     if (!records) return leave_gpu(&v, NO_MEMORY("timings"));
-    void *stream = NULL;
-    nmm_status status = open_stream(&stream);
-    if (status == NMM_OK) status = run_laps(stream, run, argument, laps, count, records);
-    if (status != NMM_OK && stream) driver.synchronize(stream);
+    void *recorder = NULL; /* the default stream cannot be captured */
+    nmm_status status =
+        driver_status(driver.create_stream(&recorder, STREAM_NON_BLOCKING), "making a stream");
+    if (status == NMM_OK) status = run_laps(recorder, run, argument, laps, count, records);
+    if (status != NMM_OK) driver.synchronize(NULL);
     for (int i = 0; i <= count && records[i].start; i++) {
         if (records[i].instance) driver.destroy_instance(records[i].instance);
         driver.destroy_event(records[i].start);
     }
-    if (stream) driver.destroy_stream(stream);
+    if (recorder) driver.destroy_stream(recorder);
     free(records);
     return leave_gpu(&v, status);
 }
