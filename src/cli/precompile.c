@@ -2,6 +2,7 @@
 
 #include "cli/measure.h"
 #include "cli/report.h"
+#include "core/check.h"
 
 typedef struct compile_job {
     const char *scheme;
@@ -36,11 +37,16 @@ static void compile(void *argument, int64_t item, int worker) {
         nmm_plan_destroy(plan);
 }
 
-/* Kernels do not depend on the shape, so each is listed once. */
+static bool has_aligned_rows(const nmm_problem *p) {
+    return dense_rows_are_aligned(p->x_dtype, p->format.k);
+}
+
+/* Of the shape, kernels depend only on whether X's rows are aligned, so each is listed once. */
 static void add_job(compile_list *list, compile_job job) {
     for (const compile_job *old = list->jobs; old < list->jobs + list->count; old++) {
         if (old->scheme == job.scheme && old->problem.x_dtype == job.problem.x_dtype &&
             old->problem.format.hadamard == job.problem.format.hadamard && old->options.config &&
+            has_aligned_rows(&old->problem) == has_aligned_rows(&job.problem) &&
             !strcmp(old->options.config, job.options.config))
             return;
     }
@@ -51,7 +57,7 @@ nmm_status precompile(const settings *s, nmm_context *device, const bench_item *
     if (!is_gpu(device)) return NMM_OK;
     double started = seconds_now();
     compile_list list = {
-        device, temporary((size_t)s->scheme_count * (MAX_CONFIGS + 2), sizeof(compile_job)), 0};
+        device, temporary((size_t)s->scheme_count * 2 * (MAX_CONFIGS + 1), sizeof(compile_job)), 0};
     /* A scheme's configs share the kernel that packs, and those of the activation pass. */
     for (int scheme = 0; scheme < s->scheme_count; scheme++) {
         const bench_item *item = items;

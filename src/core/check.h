@@ -56,5 +56,6 @@ nmm_status check_workspace(nmm_context *context, const problem *p, const nmm_cal
 int row_alignment(const view *v, int64_t cols);
 /* Whether rows start on multiples of 16 bytes, and columns are adjacent. */
 static inline bool view_is_aligned(const view *v) { return row_alignment(v, 0) == 16; }
+bool dense_rows_are_aligned(nmm_dtype dtype, int64_t cols);
 
 #endif

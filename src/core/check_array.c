@@ -116,3 +116,8 @@ int row_alignment(const view *v, int64_t cols) {
     uint64_t ends = 8 * (uintptr_t)v->data | (uint64_t)(v->row_stride | cols) * bits | 128;
     return v->col_stride == 1 ? (int)((ends & -ends) / 8) : 0;
 }
+
+bool dense_rows_are_aligned(nmm_dtype dtype, int64_t cols) {
+    view v = dense_view(NULL, (int)dtype, 1, cols);
+    return view_is_aligned(&v);
+}

@@ -42,10 +42,9 @@ static nmm_status load_product(nmm_context *context, const problem *p, const geo
 /* Few shapes need this second kernel, and the pass can do its work, so a bundle may lack it. */
 static nmm_status load_fed_product(nmm_context *context, kernel *k) {
     const problem *p = &k->problem;
-    view dense = dense_view(NULL, (int)p->x_dtype, p->m, p->format.k);
     geometry g = k->geometry;
-    if (k->always_passes || view_is_aligned(&dense) || dense.cols % FED_COLS ||
-        !fit_row_feeder(&gpu_of(context)->target, p, &g))
+    if (k->always_passes || dense_rows_are_aligned(p->x_dtype, p->format.k) ||
+        p->format.k % FED_COLS || !fit_row_feeder(&gpu_of(context)->target, p, &g))
         return NMM_OK;
     nmm_status status = load_product(context, p, &g, &k->fed_product);
     return status == NMM_UNAVAILABLE ? NMM_OK : status;

@@ -18,8 +18,8 @@ void track_open(track *t, nmm_context *device) {
  * is timed too, since it costs some configs more than others. */
 problem track_problem(const problem *p) {
     problem staged = *p;
-    view x = dense_view(NULL, (int)p->x_dtype, p->m, p->format.k);
-    staged.flags = view_is_aligned(&x) ? p->flags | NMM_ALIGNED_X : p->flags & ~NMM_ALIGNED_X;
+    staged.flags = dense_rows_are_aligned(p->x_dtype, p->format.k) ? p->flags | NMM_ALIGNED_X
+                                                                   : p->flags & ~NMM_ALIGNED_X;
     staged.format.has_x_scale = 0;
     (void)format_layout(&staged.format, &staged.layout);
     return staged;

@@ -81,6 +81,39 @@ TEST(no_rows_is_no_launch) {
     assert_int_equal(stand_in.launches + stand_in.compilations, before);
 }
 
+static int launches_of(nmm_context *context, int64_t k, int64_t shift) {
+    fixture *f = place(new_fixture(format_of("w4a16", 64, k), 9, NMM_F16, NMM_F16));
+    f->call.x.data = (uint8_t *)f->call.x.data + shift;
+    f->call.x.rows = f->call.y.rows = 8;
+    int before = stand_in.launches;
+    assert_ok(
+        nmm_linear(context, &f->call, &(nmm_plan_options){.config = "wgmma-m8-n64-g1x3-c1-k1"}));
+    return stand_in.launches - before;
+}
+
+static nmm_context *open_with_cache(bool never_compile) {
+    nmm_context *context;
+    nmm_context_options options = {"cuda:1", .cache_dir = test_folder(),
+                                   .never_compile = never_compile};
+    assert_ok(nmm_context_create(&options, &context));
+    return context;
+}
+
+TEST(a_small_product_needs_no_pass_for_rows_on_multiples_of_four_elements) {
+    int sm = stand_in.sm[1];
+    stand_in.sm[1] = 90;
+    nmm_context *hopper = open_with_cache(false), *with_bundle = open_with_cache(true);
+    assert_int_equal(launches_of(hopper, 1024, 0), 1);
+    assert_int_equal(launches_of(hopper, 1026, 0), 2);
+    assert_int_equal(launches_of(with_bundle, 1028, 0), 2); /* the cache lacks that kernel */
+    assert_int_equal(launches_of(hopper, 1028, 0), 1);
+    assert_int_equal(launches_of(hopper, 1028, 4), 2);
+    assert_int_equal(launches_of(hopper, 32772, 0), 2);
+    nmm_context_destroy(with_bundle);
+    nmm_context_destroy(hopper);
+    stand_in.sm[1] = sm;
+}
+
 TEST(a_capture_allows_a_first_product_and_explains_a_call_that_waits) {
     fixture *f = product(3);
     nmm_array dense = on_device(new_array(NMM_F32, 72, 200));
@@ -164,6 +197,7 @@ int main(void) {
         RUN(work_goes_to_its_own_gpu_and_the_current_one_stays),
         RUN(new_threads_compile_and_launch_side_by_side),
         RUN(no_rows_is_no_launch),
+        RUN(a_small_product_needs_no_pass_for_rows_on_multiples_of_four_elements),
         RUN(a_capture_allows_a_first_product_and_explains_a_call_that_waits),
         RUN(launches_keep_to_the_drivers_limits_up_to_ours),
         RUN(a_gpu_without_pools_still_lends_a_workspace)};

@@ -62,7 +62,7 @@ TEST(any_call_gives_the_references_result) {
                      .log = stderr};
         assert_ok(run_suite(&run));
         assert_int_equal(run.total.failures, 0);
-        assert_int_equal(run.total.cases, PRODUCTS * SHAPES + WEIGHTS * WEIGHT_CASES);
+        assert_int_equal(run.total.cases, PRODUCTS * 2 * SHAPES + WEIGHTS * WEIGHT_CASES);
     }
 }
 

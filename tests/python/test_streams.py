@@ -83,11 +83,11 @@ def test_two_streams_share_a_weight(gpu):
 
 
 def test_a_stage_is_not_refilled_while_it_is_read(gpu):
-    """This config's ring has two stages. Without a fence, one run in 60 was wrong."""
-    w = nm.quantize(randn(8192, 8192, device=gpu), "w8a8")
-    config = "mma-m16-n128-g1x4-c1-k1"
-    if config not in nm.configs(w, 16):
+    """mma.sync on a short ring. Without a fence, one run in 60 of such a kernel was wrong."""
+    if torch.cuda.get_device_capability(gpu)[0] != 9:
         pytest.skip("only Hopper loads by TMA")
+    w = nm.quantize(randn(8192, 8192, device=gpu), "w8a8")
+    config = "mma-m8-n128-g1x4-c1-k1"
     x = randn(64, 8192, device=gpu)
     wanted = nm.linear(x, w)
     ever_wrong = torch.zeros_like(wanted, dtype=torch.bool)
