@@ -171,6 +171,29 @@ FUNCTION(tune) {
     return status == NMM_OK ? PyUnicode_FromString(info.config) : none_or_raise(status);
 }
 
+/* The context keeps the kernels that the plan loaded. */
+FUNCTION(prepare) {
+    nmm_context *context = NULL;
+    nmm_problem problem = {0};
+    nmm_plan_options options = {0};
+    int x_dtype = 0;
+    int y_dtype = 0;
+    long long min_m = 0;
+    long long max_m = 0;
+    if (!PyArg_ParseTuple(args, "O&O&iiLLI", to_pointer, &context, to_format, &problem.format,
+                          &x_dtype, &y_dtype, &min_m, &max_m, &options.flags))
+        return NULL;
+    problem.x_dtype = (nmm_dtype)x_dtype;
+    problem.y_dtype = (nmm_dtype)y_dtype;
+    problem.min_m = min_m;
+    problem.max_m = max_m;
+    nmm_plan *plan = NULL;
+    nmm_status status = NMM_OK;
+    WITHOUT_GIL(status = nmm_plan_create(context, &problem, &options, &plan));
+    nmm_plan_destroy(plan);
+    return none_or_raise(status);
+}
+
 static PyObject *list_of_names(char (*names)[NMM_NAME_BYTES], int64_t count) {
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (int64_t i = 0; list && i < count; i++) {
@@ -219,6 +242,7 @@ static PyMethodDef functions[] = {
     ENTRY(list_configs),
     ENTRY(set_demand),
     ENTRY(tune),
+    ENTRY(prepare),
     ENTRY(open_draft),
     ENTRY(close_draft),
     {NULL, NULL, 0, NULL},
@@ -240,6 +264,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                    PyModule_AddIntConstant(module, "MEASURE", NMM_MEASURE) < 0 ||
                    PyModule_AddIntConstant(module, "EXHAUSTIVE", NMM_EXHAUSTIVE) < 0 ||
                    PyModule_AddIntConstant(module, "OVERLAP", NMM_OVERLAP) < 0 ||
+                   PyModule_AddIntConstant(module, "ALIGNED_X", NMM_ALIGNED_X) < 0 ||
                    PyModule_AddIntConstant(module, "BATCH_INVARIANT", NMM_BATCH_INVARIANT) < 0 ||
                    PyModule_AddIntConstant(module, "FAST_ACCUMULATION", NMM_FAST_ACCUMULATION) < 0))
         Py_CLEAR(module);

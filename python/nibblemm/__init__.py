@@ -6,6 +6,7 @@ NumPy arrays or torch tensors go in, and the same kind comes out. `nibblemm.torc
 from nibblemm._files import load, save
 from nibblemm._linear import configs, linear, quantize_activations
 from nibblemm._native import VERSION
+from nibblemm._prepare import prepare
 from nibblemm._quantize import fit_table, quantize
 from nibblemm._tuning import tune, tuning
 from nibblemm._weight import Weight, concat
@@ -18,6 +19,7 @@ __all__ = [
     "fit_table",
     "linear",
     "load",
+    "prepare",
     "quantize",
     "quantize_activations",
     "save",

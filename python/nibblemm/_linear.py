@@ -27,6 +27,11 @@ def activation_dtype(w: Weight, x_dtype: Any) -> int:
     return (w._format.x_code_dtype or U8) if dtype == U8 else dtype
 
 
+def output_dtype(x_dtype: int, out_dtype: Any) -> int:
+    default = x_dtype if x_dtype in FLOATS else F32
+    return default if out_dtype is None else dtype_id("out_dtype", out_dtype)
+
+
 def row_count(m: int) -> int:
     if not 0 < operator.index(m) < 1 << 63:
         raise ValueError(f"m is {m}; it must be a positive number of rows")

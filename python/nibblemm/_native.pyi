@@ -17,6 +17,7 @@ VERSION: str
 PACKED_VERSION: int
 FAST_ACCUMULATION: int
 OVERLAP: int
+ALIGNED_X: int
 BATCH_INVARIANT: int
 MEASURE: int
 EXHAUSTIVE: int
@@ -45,6 +46,9 @@ def quantize_activations(
 def linear(call: _Call, workspace: _Array | None, /) -> int: ...
 def list_configs(context: int, format: bytes, x_dtype: int, m: int, flags: int, /) -> list[str]: ...
 def set_demand(effort: int, seconds: float, /) -> None: ...
+def prepare(
+    context: int, format: bytes, x_dtype: int, y_dtype: int, min_m: int, max_m: int, flags: int, /
+) -> None: ...
 def tune(
     context: int,
     stream: int,

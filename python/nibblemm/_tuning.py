@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nibblemm import _native
-from nibblemm._dtypes import F32, FLOATS, dtype_id
-from nibblemm._linear import activation_dtype, product_flags, row_count
+from nibblemm._linear import activation_dtype, output_dtype, product_flags, row_count
 from nibblemm._places import place_of
 from nibblemm._product import operand_flags
 from nibblemm._weight import Weight, check_weight
@@ -67,14 +66,12 @@ def tune(
     check_weight("w", w)
     place = place_of("w", w._packed)
     x_id = activation_dtype(w, x_dtype)
-    default = x_id if x_id in FLOATS else F32
-    y_id = default if out_dtype is None else dtype_id("out_dtype", out_dtype)
     return _native.tune(
         place.context,
         place.stream(),
         w._format.raw,
         x_id,
-        y_id,
+        output_dtype(x_id, out_dtype),
         row_count(m),
         product_flags(fast_accumulation, overlap, batch_invariant) | operand_flags(operands),
         *_demand(exhaustive, seconds),
