@@ -5,12 +5,13 @@ that the package decoded, in the dtype that it computes in.
 """
 
 import hashlib
-import importlib
 import json
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
+
+from nibblemm.checkpoints._config import reader_for
 
 _PATH = Path(__file__).parent / "fixtures/makers.safetensors"
 with safe_open(_PATH, "pt") as _file:
@@ -26,8 +27,7 @@ def layer_of(case, device="cpu"):
 
 
 def read(tensors, config, name=""):
-    module = config["quant_method"].replace("-", "_")
-    return importlib.import_module(f"nibblemm.checkpoints.{module}").read(tensors, config, name)
+    return reader_for(config).read(tensors, config, name)
 
 
 def assert_decodes_as_its_maker_does(weight, case):

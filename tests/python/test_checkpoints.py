@@ -6,6 +6,7 @@ import torch
 from makers import CASES, assert_decodes_as_its_maker_does, layer_of, read
 
 from nibblemm.checkpoints import gguf as gguf_reader
+from nibblemm.checkpoints._config import reader_for
 
 GPTQ, AWQ, NF4 = "gptq-v1-4bit-g32-act", "awq-g32", "bitsandbytes-nf4-b64-nested"
 W8A8 = "compressed-w8a8"
@@ -100,6 +101,14 @@ def test_an_unsupported_config_is_refused(case, change, message):
     (change if callable(change) else lambda config: config.update(change))(config)
     with pytest.raises(ValueError, match=message):
         read(tensors, config, "model.mlp")
+    with pytest.raises(ValueError, match=message.replace("g_idx does not put 33 columns", "is 33")):
+        reader_for(config).check(config, "model.mlp")
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "bitsandbytes" not in case])
+def test_a_supported_config_passes_its_check(case):
+    _, config = layer_of(case)
+    assert reader_for(config).check(config, "model.mlp") is None
 
 
 def test_the_config_is_that_of_the_layers_name():
@@ -175,6 +184,20 @@ def test_block_fp8_scales_multiply_or_divide(settings, factor):
     tensors = {"weight": codes, "weight_scale_inv": torch.full((1, 1), 4.0)}
     config = {"quant_method": "fp8", "weight_block_size": [128, 128], **settings}
     assert torch.equal(read(tensors, config).dequantize(), codes.float() * factor)
+
+
+@pytest.mark.parametrize(
+    "names", [("weight_scale", "input_scale"), ("weight_scale_inv", "activation_scale")]
+)
+def test_fp8_with_one_scale_for_the_tensor(names):
+    codes = torch.randn(24, 40).to(torch.float8_e4m3fn)
+    tensors = {"weight": codes, names[0]: torch.tensor(0.25), names[1]: torch.tensor([3.0])}
+    static = read(tensors, {"quant_method": "fp8", "activation_scheme": "static"})
+    assert torch.equal(static.dequantize(), codes.float() / 4)
+    assert (static.scheme, static.x_scale().item()) == ("fp8", 3)
+    assert read(tensors, {"quant_method": "fp8"}).x_scale() is None
+    with pytest.raises(ValueError, match=f"{names[0]} has the shape"):
+        read(tensors | {names[0]: torch.ones(2, 1)}, {"quant_method": "fp8"})
 
 
 def test_blocks_that_cross_rows_and_llm_int8():

@@ -3,5 +3,6 @@
 `gptq`, `awq`, `bitsandbytes`, `compressed_tensors`, `fp8` and `higgs` need torch. Each has
 `read(tensors, config, name="")`: one layer's tensors by their names after the layer's, the
 checkpoint's `quantization_config`, and the layer's name, for configs that tell layers apart. Each
-lists as `MEMBERS` the tensors that it reads. `gguf` needs the package of that name instead.
+lists as `MEMBERS` the tensors that it reads. Those whose configs can describe other layouts have
+`check(config, name="")`, which refuses them with no tensors. `gguf` needs the package of that name.
 """

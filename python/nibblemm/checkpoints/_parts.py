@@ -50,6 +50,18 @@ def group_size(size: Any, k: int) -> int:
     return k if size == -1 else size
 
 
+def scheme_group(group: int) -> int:
+    """The largest group of a scheme's that divides `group`."""
+    size = next((size for size in _GROUPS if group % size == 0), None)
+    if size is None:
+        raise ValueError(f"the group size is {group}; it must be a multiple of {_GROUPS[-1]}")
+    return size
+
+
+def check_group(size: Any) -> None:
+    scheme_group(group_size(size, _GROUPS[0]))
+
+
 def take(
     tensors: Tensors, name: str, dtypes: torch.dtype | tuple[torch.dtype, ...], *shape: int | None
 ) -> Tensor:
@@ -116,9 +128,7 @@ def grouped(
     if g_idx is not None and (perm := _order_of(g_idx, group)) is not None:
         codes, members["perm"] = codes[:, perm], perm
     if group < k:
-        size = next((size for size in _GROUPS if group % size == 0), None)
-        if size is None:
-            raise ValueError(f"the group size is {group}; it must be a multiple of {_GROUPS[-1]}")
+        size = scheme_group(group)
         source = torch.arange(0, k, size, device=codes.device) // group
         scales, zeros = scales[:, source], None if zeros is None else zeros[:, source]
         suffixes = f"-g{size}"

@@ -116,26 +116,29 @@ def _check_all_zero(tensors: Tensors, name: str) -> None:
         raise ValueError(f"{name} is not zero, but the config says symmetric")
 
 
-def _x_scale(tensors: Tensors, inputs: Config) -> Tensor | None:
-    """The stored scale of static activations."""
-    if not inputs:
-        return None
+def _is_static(inputs: Config) -> bool:
     if not inputs.get("symmetric", True):
         raise ValueError("asymmetric activations are not supported")
-    _check_all_zero(tensors, "input_zero_point")
     strategy, is_dynamic = inputs.get("strategy"), inputs.get("dynamic", False)
-    if (strategy, is_dynamic) == ("tensor", False):
-        return take(tensors, "input_scale", FLOATS, 1)
-    if (strategy, is_dynamic) != ("token", True):
+    if (strategy, is_dynamic) not in (("tensor", False), ("token", True)):
         raise ValueError(
             f"activations by {strategy} with dynamic={is_dynamic} are not supported for these "
             "weights; they must be dynamic by token, or static by tensor"
         )
-    return None
+    return not is_dynamic
 
 
-def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
-    """Gives the scheme that the config describes, with its rounding of activations."""
+def _x_scale(tensors: Tensors, inputs: Config) -> Tensor | None:
+    """The stored scale of static activations."""
+    if not inputs:
+        return None
+    is_static = _is_static(inputs)
+    _check_all_zero(tensors, "input_zero_point")
+    return take(tensors, "input_scale", FLOATS, 1) if is_static else None
+
+
+def _describe(config: Config, name: Name) -> tuple[str, str, Config, Config]:
+    """A layer's layout and family, and the arguments of its weights and of its activations."""
     _parts.refuse_if_set(config, "kv_cache_scheme", "transform_config")
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise ValueError("sparse storage is not supported")
@@ -146,6 +149,39 @@ def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
     if (family := _FAMILIES.get((_kind(weights), _kind(inputs)))) is None:
         activations = _kind(inputs) or "floating-point"
         raise ValueError(f"{_kind(weights)} weights with {activations} activations are unsupported")
+    if not weights.get("symmetric", True) and (inputs or family.startswith("fp8")):
+        raise ValueError(f"asymmetric weights are not supported under {family}")
+    return layout, family, weights, inputs
+
+
+def _is_block_fp8(family: str, block: tuple[int, int], inputs: Config) -> bool:
+    if family != "fp8" or (*block, inputs.get("group_size")) != (128, 128, 128):
+        return False
+    setting(inputs, "dynamic", (True,))
+    setting(inputs, "symmetric", (True,), True)
+    return True
+
+
+def _check_groups(family: str, cols: int, inputs: Config) -> None:
+    if inputs and family != "w4a8":
+        raise ValueError(f"{family} has one scale a row, but the layer has groups of {cols}")
+    _parts.check_group(cols)
+
+
+def check(config: Config, name: Name = "") -> None:
+    _, family, weights, inputs = _describe(config, name)
+    rows, cols = _block(weights, -1, -1)
+    if _is_block_fp8(family, (rows, cols), inputs):
+        return
+    if cols != -1:
+        _check_groups(family, cols, inputs)
+    if inputs:
+        _is_static(inputs)
+
+
+def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
+    """Gives the scheme that the config describes, with its rounding of activations."""
+    layout, family, weights, inputs = _describe(config, name)
     bits, is_fp8 = weights.get("num_bits", 8), family.startswith("fp8")
 
     has_spare_bits = False
@@ -164,20 +200,16 @@ def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
     zeros = None
     if weights.get("symmetric", True):
         _check_all_zero(tensors, "weight_zero_point")
-    elif inputs or is_fp8:
-        raise ValueError(f"asymmetric weights are not supported under {family}")
     elif layout == "pack-quantized" and weights["strategy"] in ("group", "channel"):
         words = take(tensors, "weight_zero_point", torch.int32, None, ceil_div(k, cols)).T
         zeros = _unpack(words, "weight_zero_point", bits, n, has_spare_bits).T
     else:
         zeros = _offset(take(tensors, "weight_zero_point", torch.int8, *shape), bits)
 
-    if family == "fp8" and (rows, cols, inputs.get("group_size")) == (128, 128, 128):
-        setting(inputs, "dynamic", (True,))
-        setting(inputs, "symmetric", (True,), True)
+    if _is_block_fp8(family, (rows, cols), inputs):
         return Weight.from_codes(codes, scales.reshape(ceil_div(n, rows), -1), "fp8-b128")
-    if cols < k and inputs and family != "w4a8":
-        raise ValueError(f"{family} has one scale a row, but the layer has groups of {cols}")
+    if cols < k:
+        _check_groups(family, cols, inputs)
 
     def by_row(values: Tensor) -> Tensor:
         return values.reshape(ceil_div(n, rows), -1)[torch.arange(n, device=values.device) // rows]

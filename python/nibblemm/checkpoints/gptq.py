@@ -68,14 +68,25 @@ def _version_1_zeros(qzeros: Tensor, bits: int, n: int, config: Config) -> Tenso
     return (stored + 1) & ((1 << bits) - 1)
 
 
-def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
-    """Gives `w2a16` to `w8a16`, with a permutation under act-order."""
-    config = _layer_config(config, name)
+def _layout(config: Config) -> tuple[str, str, int]:
+    """The key that names the layout, its value, and the bits."""
     _parts.refuse_if_set(config, "is_marlin_format", "adapter", "rotation", "activation")
     format_key = "checkpoint_format" if config.get("checkpoint_format") else "format"
     layout = setting(config, format_key, ("gptq", "gptq_v2"), "gptq")
     setting(config, "pack_dtype", ("int32", "torch.int32"), "int32")
-    bits = setting(config, "bits", (2, 3, 4, 8))
+    return format_key, layout, setting(config, "bits", (2, 3, 4, 8))
+
+
+def check(config: Config, name: Name = "") -> None:
+    config = _layer_config(config, name)
+    _layout(config)
+    _parts.check_group(config.get("group_size"))
+
+
+def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
+    """Gives `w2a16` to `w8a16`, with a permutation under act-order."""
+    config = _layer_config(config, name)
+    format_key, layout, bits = _layout(config)
 
     qweight = take(tensors, "qweight", torch.int32, None, None)
     k, n = len(qweight) * 32 // bits, qweight.shape[1]

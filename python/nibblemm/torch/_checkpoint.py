@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nibblemm._container import FilePath
+from nibblemm.checkpoints._config import quantization_config
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _CONFIGS = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
@@ -63,14 +64,7 @@ class Checkpoint:
         return (self.folder / _ADAPTER[0]).is_file()
 
     def quantization_config(self) -> dict[str, Any]:
-        model = self.read_json("config.json")
-        for key in ("quantization_config", "compression_config"):
-            if found := model.get(key) or (model.get("text_config") or {}).get(key):
-                return self.read_json("quantize_config.json") | found
-        for method, name in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):
-            if found := self.read_json(name):
-                return {"quant_method": method} | found
-        return {}
+        return quantization_config(self.read_json("config.json"), self.read_json)
 
     def _open(self, shard: str) -> Any:
         try:

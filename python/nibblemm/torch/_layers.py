@@ -43,7 +43,17 @@ def patterns_of(schemes: Schemes) -> dict[str, str | None]:
     }
 
 
-def _fitted(scheme: str, k: int) -> str:
+def first_match(patterns: Mapping[str, str | None], name: str) -> str | None:
+    return next((s for pattern, s in patterns.items() if fnmatchcase(name, pattern)), None)
+
+
+def check_all_match(patterns: Iterable[str], names: list[str]) -> None:
+    for pattern in set(patterns) - {"*"}:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(f"the pattern {pattern!r} matches the name of no linear layer")
+
+
+def fitted(scheme: str, k: int) -> str:
     """The scheme with the largest rotation, up to its own, that divides K."""
 
     def shrink(suffix: re.Match[str]) -> str:
@@ -106,7 +116,7 @@ def choose_layers(
             left |= _other_matrices(name, module)
             continue
         layers.append(name)
-        scheme = next((s for pattern, s in patterns.items() if fnmatchcase(name, pattern)), None)
+        scheme = first_match(patterns, name)
         if reason := obstacle(name, module, model.get_submodule(name.rpartition(".")[0])):
             left[name] = reason
         elif has_own_forward(module) and not subclasses:
@@ -116,10 +126,8 @@ def choose_layers(
         else:
             n, k = dense_matrix(module).shape
             with blaming(name):
-                chosen[name] = make_format(_fitted(scheme, k), n, k).scheme
-    for pattern in patterns.keys() - {"*"}:
-        if not any(fnmatchcase(name, pattern) for name in layers):
-            raise ValueError(f"the pattern {pattern!r} matches the name of no linear layer")
+                chosen[name] = make_format(fitted(scheme, k), n, k).scheme
+    check_all_match(patterns, layers)
     for name, other in _unmatched_ties(model, chosen).items():
         del chosen[name]
         left[name] = f"tied to {other}"

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from nibblemm._weight import Weight, concat
-
-_BLOCK_ROWS = 128
+from nibblemm.torch._cuts import take_rows
 
 
 def tracers(weights: dict[str, Weight]) -> dict[str, Tensor]:
@@ -23,19 +22,4 @@ def follow(traced: Tensor, weights: dict[str, Weight]) -> Weight:
     rows = traced.flatten()[::2].long() // 2
     if not torch.equal(traced, torch.stack([2 * rows, 2 * rows + 1], 1).to(traced.dtype)):
         raise ValueError("transformers makes it of quantized layers by more than moving their rows")
-    w = concat(weights.values())
-    rows = scale_rows = rows.to(w.device)
-    if len(scales := w.scales()) != w.shape[0]:
-        scale_rows = rows[::_BLOCK_ROWS] // _BLOCK_ROWS
-        if (rows // _BLOCK_ROWS != scale_rows.repeat_interleave(_BLOCK_ROWS)[: len(rows)]).any():
-            raise ValueError("transformers makes it of rows that would part from their scales")
-    zeros = None if (zeros := w.zeros()) is None else zeros[rows]
-    return Weight.from_codes(
-        w.codes()[rows],
-        scales[scale_rows],
-        w.scheme,
-        zeros,
-        w.table(),
-        w.perm(),
-        x_scale=w.x_scale(),
-    )
+    return take_rows(concat(weights.values()), rows)

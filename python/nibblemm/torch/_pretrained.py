@@ -1,9 +1,7 @@
 """Loading a transformers checkpoint that another tool quantized."""
 
-import importlib
 import inspect
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -12,20 +10,9 @@ from nibblemm._container import FilePath
 from nibblemm._dtypes import dtype_id
 from nibblemm._files import blaming
 from nibblemm._torch.places import TORCH_DTYPES
+from nibblemm.checkpoints._config import reader_for
 from nibblemm.torch._checkpoint import Checkpoint
 from nibblemm.torch._filler import Filler
-
-_METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "higgs")
-
-
-def _reader_for(quantization: Mapping[str, Any]) -> Any:
-    is_bitsandbytes = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
-    method = quantization.get("quant_method", "bitsandbytes" if is_bitsandbytes else None)
-    if not quantization:
-        raise ValueError("it is not quantized: load it with transformers, then use quantize_model")
-    if method not in _METHODS:
-        raise ValueError(f"quant_method is {method!r}; supported: {', '.join(_METHODS)}")
-    return importlib.import_module(f"nibblemm.checkpoints.{method.replace('-', '_')}")
 
 
 def _model_class(config: Any) -> Any:
@@ -62,7 +49,7 @@ def from_pretrained(
 ) -> Any:
     """A transformers model, in evaluation mode, from a checkpoint that another tool quantized.
 
-    It reads GPTQ, AWQ, bitsandbytes, compressed-tensors, block FP8 and HIGGS, without their
+    It reads GPTQ, AWQ, bitsandbytes, compressed-tensors, FP8 and HIGGS, without their
     packages. The codes stay as they are, and no quantized layer is ever dense.
 
     dtype: of the activations and the dense tensors. By default the checkpoint's.
@@ -80,8 +67,12 @@ def from_pretrained(
     with blaming(name_or_folder):
         checkpoint = Checkpoint(name_or_folder, hub_options)
         quantization = checkpoint.quantization_config()
+        if not quantization:
+            raise ValueError(
+                "it is not quantized: load it with transformers, then use quantize_model"
+            )
         is_ours = quantization.get("quant_method") == "nibblemm"
-        reader = None if is_ours else _reader_for(quantization)
+        reader = None if is_ours else reader_for(quantization)
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         for key, value in options.items():
             if not hasattr(config, key):

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -27,6 +27,15 @@ def layers_among(keys: Iterable[str], members: Iterable[str]) -> Layers:
             if key.endswith(f".{member}"):
                 layers[key.removesuffix(f".{member}")].append(member)
     return {name: found for name, found in layers.items() if found not in (["weight"], ["scales"])}
+
+
+@contextmanager
+def malformed_config() -> Iterator[None]:
+    """Around a reader, which trusts a config to have its maker's structure."""
+    try:
+        yield
+    except (KeyError, AttributeError, re.error) as error:
+        raise ValueError(f"the quantization config is malformed: {error!r}") from None
 
 
 @dataclass
@@ -57,10 +66,8 @@ class LayerReader:
 
     def _decode(self, name: str, members: list[str], read: Callable[[str], Tensor]) -> Weight:
         tensors = {member: read(f"{name}.{member}") for member in members}
-        try:
+        with malformed_config():
             return self.layout.read(tensors, self.config, self.names.layer_names(name))
-        except (KeyError, AttributeError, re.error) as error:
-            raise ValueError(f"the quantization config is malformed: {error!r}") from None
 
     def _by_rows(self, layers: Layers) -> dict[str, Weight]:
         """For layers that were quantized as they are saved."""

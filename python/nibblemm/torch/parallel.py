@@ -12,61 +12,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from nibblemm import _plain
 from nibblemm._weight import Weight
+from nibblemm.torch._cuts import rows_sharing_a_scale, share, take_columns, take_rows
 from nibblemm.torch._linear import Linear, is_quantized
 from nibblemm.torch._parameter import parameter_of
 from nibblemm.torch._state import text_in, text_tensor
 
 __all__ = ["ColumnParallel", "RowParallel"]
-
-_SCALE_BLOCK = 128  # the side of fp8-b128's squares
-
-
-def _share(axis: str, size: int, mesh: DeviceMesh, units: dict[str, int]) -> slice:
-    """This rank's range. `units` gives the length of each thing that a cut must not cross."""
-    ranks = mesh.size()
-    if size % ranks:
-        raise ValueError(f"{axis} = {size} does not divide among {ranks} ranks")
-    length = size // ranks
-    for what, unit in units.items():
-        if ranks > 1 and unit and length % unit:
-            raise ValueError(f"{axis} = {size} over {ranks} ranks cuts inside {what} of {unit}")
-    return slice(mesh.get_local_rank() * length, (mesh.get_local_rank() + 1) * length)
-
-
-def _covering(part: slice, unit: int) -> slice:
-    """The units that a range lies in; all there are, if `unit` is 0."""
-    return slice(part.start // unit, -(-part.stop // unit)) if unit else slice(None)
-
-
-def _rows(weight: Weight, mesh: DeviceMesh) -> tuple[dict[str, Tensor], slice]:
-    fmt = weight._format
-    block = _SCALE_BLOCK if "-b128" in fmt.scheme else 1
-    part = _share("N", fmt.n, mesh, {"a block of scales": block})
-    plain = _plain.unpack(fmt, weight._packed, byte_codes=True)
-    plain["codes"] = plain["codes"][part]
-    for name in plain.keys() & {"scales", "zeros"}:
-        plain[name] = plain[name][_covering(part, block)]
-    return plain, part
-
-
-def _columns(weight: Weight, mesh: DeviceMesh) -> dict[str, Tensor]:
-    fmt = weight._format
-    group = _SCALE_BLOCK if "-b128" in fmt.scheme else fmt.group
-    units = {"a group": group, "a Hadamard block": fmt.hadamard, "a pair": 2 * ("x2" in fmt.scheme)}
-    part = _share("K", fmt.k, mesh, units)
-    plain = _plain.unpack(fmt, weight._packed, byte_codes=True)
-    plain["codes"] = plain["codes"][:, part]
-    for name in plain.keys() & {"scales", "zeros"}:
-        plain[name] = plain[name][:, _covering(part, group)]
-    if "perm" in plain:
-        # Every rank checks every part, so that all refuse together.
-        perm, length = plain["perm"], part.stop - part.start
-        if (perm // length != torch.arange(fmt.k, device=perm.device) // length).any():
-            raise ValueError(f"K = {fmt.k} over {mesh.size()} ranks cuts inside the permutation")
-        plain["perm"] = perm[part] - part.start
-    return plain
 
 
 def _summed(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -122,10 +74,9 @@ class _Shard(Linear):
 
     @classmethod
     def convert(
-        cls, layer: Any, plain: dict[str, Tensor], rows: slice, mesh: DeviceMesh, meets_whole: bool
+        cls, layer: Any, weight: Weight, rows: slice, mesh: DeviceMesh, meets_whole: bool
     ) -> nn.Module:
         """In place, since `parallelize_module` does not put a new module into its parent."""
-        weight = Weight.from_codes(scheme=layer.weight.scheme, **plain)
         layer.weight = parameter_of(weight.to(mesh.device_type), layer.weight.dtype)
         layer.out_features, layer.in_features = weight.shape
         if layer.bias is not None:
@@ -196,8 +147,11 @@ class ColumnParallel(ParallelStyle):
         self.gather_output = gather_output
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        plain, rows = _rows(_weight_of(module), device_mesh)
-        return _ColumnShard.convert(module, plain, rows, device_mesh, self.gather_output)
+        whole = _weight_of(module)
+        units = {"a block of scales": rows_sharing_a_scale(whole)}
+        rows = share("N", whole.shape[0], device_mesh.get_local_rank(), device_mesh.size(), units)
+        weight = take_rows(whole, torch.arange(rows.start, rows.stop))
+        return _ColumnShard.convert(module, weight, rows, device_mesh, self.gather_output)
 
 
 class RowParallel(ParallelStyle):
@@ -208,5 +162,8 @@ class RowParallel(ParallelStyle):
         self.split_input = split_input
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        plain = _columns(_weight_of(module), device_mesh)
-        return _RowShard.convert(module, plain, slice(None), device_mesh, self.split_input)
+        whole, ranks = _weight_of(module), device_mesh.size()
+        weight, gathered = take_columns(whole, device_mesh.get_local_rank(), ranks)
+        if gathered is not None:
+            raise ValueError(f"K = {whole.shape[1]} over {ranks} ranks cuts inside the permutation")
+        return _RowShard.convert(module, weight, slice(None), device_mesh, self.split_input)

@@ -1,0 +1,32 @@
+"""Which tool quantized a checkpoint, and how."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "higgs")
+
+
+def quantization_config(
+    model: Mapping[str, Any], read_json: Callable[[str], dict[str, Any]]
+) -> dict[str, Any]:
+    """`model` is config.json. `read_json` gives another file, or nothing if there is none."""
+    for key in ("quantization_config", "compression_config"):
+        if found := model.get(key) or (model.get("text_config") or {}).get(key):
+            return read_json("quantize_config.json") | found
+    for method, name in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):
+        if found := read_json(name):
+            return {"quant_method": method} | found
+    return {}
+
+
+def method_in(quantization: Mapping[str, Any]) -> Any:
+    is_bitsandbytes = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
+    return quantization.get("quant_method", "bitsandbytes" if is_bitsandbytes else None)
+
+
+def reader_for(quantization: Mapping[str, Any]) -> Any:
+    """A module of this package."""
+    if (method := method_in(quantization)) not in METHODS:
+        raise ValueError(f"quant_method is {method!r}; supported: {', '.join(METHODS)}")
+    return importlib.import_module(f"nibblemm.checkpoints.{method.replace('-', '_')}")

@@ -1,0 +1,62 @@
+"""Parts of a quantized weight, with their codes unchanged."""
+
+import torch
+from torch import Tensor
+
+from nibblemm import _plain
+from nibblemm._weight import Weight
+
+_SCALE_BLOCK = 128  # the side of fp8-b128's squares
+
+
+def _members(w: Weight) -> dict[str, Tensor]:
+    return _plain.unpack(w._format, w._packed, byte_codes=True)
+
+
+def rows_sharing_a_scale(w: Weight) -> int:
+    return _SCALE_BLOCK if "-b128" in w.scheme else 1
+
+
+def take_rows(w: Weight, rows: Tensor) -> Weight:
+    """W[rows]."""
+    rows, block = rows.to(w.device), rows_sharing_a_scale(w)
+    scale_rows = rows[::block] // block
+    if (rows // block != scale_rows.repeat_interleave(block)[: len(rows)]).any():
+        raise ValueError(f"its rows are cut inside a block of scales of {block}")
+    plain = _members(w)
+    plain["codes"] = plain["codes"][rows]
+    for name in plain.keys() & {"scales", "zeros"}:
+        plain[name] = plain[name][scale_rows]
+    return Weight.from_codes(scheme=w.scheme, **plain)
+
+
+def share(axis: str, size: int, rank: int, ranks: int, units: dict[str, int]) -> slice:
+    """A rank's range. `units` gives the length of each thing that a cut must not cross."""
+    if size % ranks:
+        raise ValueError(f"{axis} = {size} does not divide among {ranks} ranks")
+    length = size // ranks
+    for what, unit in units.items():
+        if ranks > 1 and unit and length % unit:
+            raise ValueError(f"{axis} = {size} over {ranks} ranks cuts inside {what} of {unit}")
+    return slice(rank * length, (rank + 1) * length)
+
+
+def take_columns(w: Weight, rank: int, ranks: int) -> tuple[Weight, Tensor | None]:
+    """A rank's share of K. If the permutation crosses a cut, on any rank, the share multiplies
+    columns from all over X, and the second result lists them."""
+    fmt = w._format
+    group = _SCALE_BLOCK if "-b128" in fmt.scheme else fmt.group
+    units = {"a group": group, "a Hadamard block": fmt.hadamard, "a pair": 2 * ("x2" in fmt.scheme)}
+    part = share("K", fmt.k, rank, ranks, units)
+    plain = _members(w)
+    plain["codes"] = plain["codes"][:, part]
+    for name in plain.keys() & {"scales", "zeros"} if group else ():
+        plain[name] = plain[name][:, part.start // group : -(-part.stop // group)]
+    gathered = None
+    if (perm := plain.pop("perm", None)) is not None:
+        length = part.stop - part.start
+        if (perm // length != torch.arange(fmt.k, device=perm.device) // length).any():
+            gathered = perm[part].clone()
+        else:
+            plain["perm"] = perm[part] - part.start
+    return Weight.from_codes(scheme=w.scheme, **plain), gathered
