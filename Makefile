@@ -1,6 +1,7 @@
 # A thin front for CMake. Each target first installs what it needs and this machine lacks.
 BUILD ?= build
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 PREFIX ?= /usr/local
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
@@ -12,9 +13,10 @@ BIN := $(abspath $(VENV))/bin
 # How the library finds an NVRTC that pip installed.
 IN_VENV := VIRTUAL_ENV='$(abspath $(VENV))' PATH='$(BIN)':"$$PATH"
 # uv is several times faster, but does not read pip's settings, such as a mirror.
-pip_install = '$(BIN)/uv' pip install --quiet --python '$(BIN)/python' \
-                  --reinstall-package nibblemm $(1) || \
-              '$(BIN)/pip' install --quiet --no-compile $(1)
+install_in = '$(BIN)/uv' pip install --quiet --python '$(1)/bin/python' \
+                 --reinstall-package nibblemm $(2) || \
+             '$(1)/bin/pip' install --quiet --no-compile $(2)
+pip_install = $(call install_in,$(abspath $(VENV)),$(1))
 # Many tests start a Python, and each would compile torch's sources anew.
 KEEP_BYTECODE := PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX='$(abspath $(VENV))/bytecode'
 WITH_EXTRAS := .[test,lint]
@@ -36,8 +38,8 @@ export SKBUILD_BUILD_DIR ?= build-wheel
 endif
 
 .PHONY: all set-up configure run build-tests test test-c test-python test-arm test-sanitizers \
-        test-large test-architectures test-compute-sanitizer fuzz lint lint-quick lint-c \
-        lint-python format install clean
+        test-vllm test-large test-architectures test-compute-sanitizer fuzz lint lint-quick \
+        lint-c lint-python format install clean
 
 all: configure
 	$(COMPILE) --target nibblemm nibblemm_command example_linear
@@ -84,6 +86,9 @@ test-python: $(VENV)/.package
 test-architectures: $(VENV)/.package
 	$(IN_VENV) $(KEEP_BYTECODE) pytest tests/python/test_architectures.py --all-architectures
 
+test-vllm: $(VLLM_VENV)/.package
+	$(KEEP_BYTECODE) $(VLLM_VENV)/bin/pytest tests/vllm $(if $(SHORT),-m 'not long')
+
 test-arm:
 	$(BEHIND) tests/neon.sh $(BUILD)/arm
 
@@ -111,7 +116,7 @@ install: all
 	cmake --install $(BUILD) --prefix '$(PREFIX)'
 
 clean:
-	rm -rf $(BUILD) build-wheel $(VENV)
+	rm -rf $(BUILD) build-wheel $(VENV) $(VLLM_VENV)
 
 $(VENV)/.made: | set-up
 	$(PYTHON) -m venv $(VENV)
@@ -121,4 +126,16 @@ $(VENV)/.made: | set-up
 $(VENV)/.package: $(VENV)/.made pyproject.toml CMakeLists.txt \
                   $(shell find include src python -type f ! -name '*.pyc') | all
 	$(call pip_install,'$(WITH_EXTRAS)')
+	@touch $@
+
+# vLLM pins its own torch, so it gets an environment of its own.
+$(VLLM_VENV)/.made: tests/vllm/requirements.py | $(VENV)/.made
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(call install_in,$(VLLM_VENV),--no-deps vllm==0.36.0)
+	$(VLLM_VENV)/bin/python $< >$(VLLM_VENV)/requirements.txt
+	$(call install_in,$(VLLM_VENV),-r $(VLLM_VENV)/requirements.txt)
+	@touch $@
+
+$(VLLM_VENV)/.package: $(VLLM_VENV)/.made $(VENV)/.package
+	$(call install_in,$(VLLM_VENV),--no-deps .)
 	@touch $@

@@ -1,0 +1,198 @@
+"""A Llama-3-8B shape inside vLLM, on nibblemm and on vLLM's own kernels.
+
+Each engine loads the same compressed-tensors checkpoint of random weights, compiles it and captures
+CUDA graphs. They start side by side, and then take turns at the GPU. A decoding step is the
+difference between a long and a short generation, over the tokens between them.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+# Without these, vLLM reports its use and probes an outside address.
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+
+HIDDEN, INTERMEDIATE, KV_WIDTH, VOCABULARY, GROUP = 4096, 14336, 1024, 128256, 128
+SHAPES = {
+    "self_attn.q_proj": (HIDDEN, HIDDEN),
+    "self_attn.k_proj": (KV_WIDTH, HIDDEN),
+    "self_attn.v_proj": (KV_WIDTH, HIDDEN),
+    "self_attn.o_proj": (HIDDEN, HIDDEN),
+    "mlp.gate_proj": (INTERMEDIATE, HIDDEN),
+    "mlp.up_proj": (INTERMEDIATE, HIDDEN),
+    "mlp.down_proj": (HIDDEN, INTERMEDIATE),
+}
+SPREAD = 0.02
+BATCHES, PROMPT, SHORT, LONG, PREFILL = (1, 16, 64), 32, 16, 144, 4096
+ENGINES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "marlin": {"kernel_config": {"linear_backend": "marlin"}},
+    "humming": {"kernel_config": {"linear_backend": "humming"}},
+    "nibblemm": {"quantization": "nibblemm"},
+}
+RIVALS = {"w4a16": ["default", "marlin", "humming"], "w8a8": ["default"], "fp8": ["default"]}
+
+
+def quantization_config(scheme: str) -> dict[str, Any]:
+    kind = "float" if scheme == "fp8" else "int"
+    weights = {"type": kind, "num_bits": 8, "symmetric": True, "strategy": "channel"}
+    group = {
+        "weights": weights,
+        "input_activations": weights | {"strategy": "token", "dynamic": True},
+    }
+    if scheme == "w4a16":
+        group = {"weights": weights | {"num_bits": 4, "strategy": "group", "group_size": GROUP}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized" if scheme == "w4a16" else f"{kind}-quantized",
+        "config_groups": {"all": group | {"targets": ["Linear"]}},
+        "ignore": ["lm_head"],
+    }
+
+
+def random_layer(scheme: str, n: int, k: int) -> dict[str, torch.Tensor]:
+    """Normal codes, as a real model's are: the card's power, and so its clock, depends on them."""
+    spread = {"w4a16": 2.7, "w8a8": 32, "fp8": 112}[scheme]
+    values = torch.randn(n, k) * spread
+    scales = torch.full((n, k // GROUP if scheme == "w4a16" else 1), SPREAD / spread).bfloat16()
+    if scheme == "fp8":
+        return {"weight": values.clamp(-448, 448).to(torch.float8_e4m3fn), "weight_scale": scales}
+    if scheme == "w8a8":
+        return {"weight": values.round().clamp(-127, 127).char(), "weight_scale": scales}
+    codes = (values.round().clamp(-8, 7) + 8).byte()
+    words = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
+    return {"weight_packed": words, "weight_scale": scales, "weight_shape": torch.tensor([n, k])}
+
+
+def write_checkpoint(folder: Path, scheme: str, layers: int) -> None:
+    block = {f"{name}_layernorm.weight": torch.ones(HIDDEN) for name in ("input", "post_attention")}
+    for name, shape in SHAPES.items():
+        block |= {f"{name}.{member}": t for member, t in random_layer(scheme, *shape).items()}
+    table = (torch.randn(VOCABULARY // 16, HIDDEN) * SPREAD).bfloat16().repeat(16, 1)
+    files = [{f"model.layers.{i}.{key}": t for key, t in block.items()} for i in range(layers)]
+    files += [{"model.embed_tokens.weight": table, "model.norm.weight": torch.ones(HIDDEN)}]
+    files += [{"lm_head.weight": table}]
+    folder.mkdir()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(save_file, files, (folder / f"{i}.safetensors" for i in range(len(files)))))
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE, "vocab_size": VOCABULARY}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": layers}
+    sizes |= {"max_position_embeddings": 2 * PREFILL}
+    settings = {**config, **sizes, "quantization_config": quantization_config(scheme)}
+    (folder / "config.json").write_text(json.dumps(settings))
+
+
+def milliseconds(llm: Any, batch: int, prompt: int, new: int) -> float:
+    from vllm import SamplingParams
+
+    prompts = torch.randint(VOCABULARY, (batch, prompt)).tolist()
+    wanted = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+    start = time.perf_counter()
+    llm.generate([{"prompt_token_ids": ids} for ids in prompts], wanted, use_tqdm=False)
+    return (time.perf_counter() - start) * 1e3
+
+
+def run_engine(folder: Path, options: dict[str, Any], pipe: Connection) -> None:
+    """Sends the bytes of its weights when it is ready, and then a row of times on each request."""
+    from vllm import LLM
+
+    llm = LLM(
+        str(folder),
+        skip_tokenizer_init=True,
+        enable_prefix_caching=False,
+        max_model_len=PREFILL + 1,
+        max_num_batched_tokens=PREFILL,
+        max_num_seqs=max(BATCHES),
+        kv_cache_memory_bytes=2 << 30,
+        gpu_memory_utilization=0.15,
+        compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
+        **options,
+    )
+    pipe.send(llm.collective_rpc(lambda worker: worker.model_runner.model_memory_usage)[0])
+    while pipe.recv():
+        times = [
+            (milliseconds(llm, batch, PROMPT, LONG) - milliseconds(llm, batch, PROMPT, SHORT))
+            / (LONG - SHORT)
+            for batch in BATCHES
+        ]
+        pipe.send([*times, statistics.median(milliseconds(llm, 1, PREFILL, 1) for _ in range(3))])
+
+
+def start_engine(folder: Path, options: dict[str, Any]) -> Connection:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    context.Process(target=run_engine, args=(folder, options, theirs), daemon=True).start()
+    theirs.close()
+    return ours
+
+
+def median_times(pipes: dict[Any, Connection], rounds: int) -> dict[Any, list[float]]:
+    """The first round only warms up."""
+    rows: dict[Any, list[list[float]]] = {key: [] for key in pipes}
+    for _ in range(rounds + 1):
+        for key, pipe in pipes.items():
+            pipe.send(True)
+            rows[key].append(pipe.recv())
+    return {
+        key: [*map(statistics.median, zip(*found[1:], strict=True))] for key, found in rows.items()
+    }
+
+
+def report(times: dict[Any, list[float]], sizes: dict[Any, int]) -> None:
+    def line(label: str, cells: list[float], size: str = "") -> None:
+        print(f"{label:<34}" + "".join(f"{cell:>9.2f}" for cell in cells) + f"{size:>12}")
+
+    heads = [*(f"batch {batch}" for batch in BATCHES), "prefill"]
+    print(f"{'ms a step':<34}" + "".join(f"{head:>9}" for head in heads) + f"{'weights, GB':>12}")
+    for key, row in times.items():
+        line(" ".join(key), row, f"{sizes[key] / 1e9:.3f}")
+        scheme, engine = key
+        rivals = [times[scheme, rival] for rival in RIVALS[scheme] if (scheme, rival) in times]
+        if engine == "nibblemm" and (scheme, "default") in times:
+            fastest = [min(column) for column in zip(*rivals, strict=True)]
+            for name, theirs in (("default", rivals[0]), ("fastest", fastest))[: len(rivals)]:
+                line(
+                    f"  speed-up over the {name}", [a / b for a, b in zip(theirs, row, strict=True)]
+                )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--schemes", nargs="+", choices=RIVALS, default=["w4a16"])
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as root:
+        pipes, sizes = {}, {}
+        for scheme in args.schemes:
+            write_checkpoint(folder := Path(root, scheme), scheme, args.layers)
+            for engine in (*RIVALS[scheme], "nibblemm"):
+                pipes[scheme, engine] = start_engine(folder, ENGINES[engine])
+        for key, pipe in list(pipes.items()):
+            try:
+                sizes[key] = pipe.recv()
+            except EOFError:
+                print(f"{' '.join(key)} did not start", flush=True)
+                del pipes[key]
+        times = median_times(pipes, args.rounds)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    report(times, sizes)
+
+
+if __name__ == "__main__":
+    main()

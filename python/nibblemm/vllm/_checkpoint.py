@@ -1,0 +1,100 @@
+"""A checkpoint's quantized layers, which reach the model as if they were dense.
+
+Each becomes one tensor, `weight`, that is also a `Weight`. So vLLM renames and routes it as it does
+for any model, and whatever reads it by mistake gets the right values.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibblemm._files import blaming
+from nibblemm._format import MEMBERS
+from nibblemm._weight import Weight
+from nibblemm.checkpoints._config import method_in, reader_for
+from nibblemm.torch._description import METHOD
+from nibblemm.torch._loading import Settings
+from nibblemm.torch._parameter import storage_of, tensor_of
+from nibblemm.torch._saved_layers import layers_among, malformed_config
+from nibblemm.torch._state import weight_from
+
+
+class _OwnLayout:
+    """What `save_pretrained` writes, as a module of `nibblemm.checkpoints` would read it."""
+
+    MEMBERS = ("weight", *MEMBERS)
+
+    @staticmethod
+    def read(tensors: dict[str, Tensor], *_: Any) -> Weight:
+        if "weight" not in tensors:
+            raise ValueError("the tensor weight is missing")
+        return weight_from(tensors, "")
+
+
+class Checkpoint:
+    def __init__(self, config: dict[str, Any], tensors: Iterable[str], has_stock: bool) -> None:
+        self.config = {**config, "kv_cache_scheme": None} if has_stock else config
+        if method_in(config) == METHOD and hasattr(Settings(**config), "scaled_activations"):
+            raise ValueError("vLLM's models have no place for the checkpoint's scaled_activations")
+        layers = layers_among(tensors, self._layout().MEMBERS) if config else {}
+        if config and not layers:
+            raise ValueError(
+                "the config says that the model is quantized, but no safetensors file holds a "
+                "quantized layer"
+            )
+        reasons = {name: self._refusal(name) for name in layers} if has_stock else {}
+        self._members = {name: found for name, found in layers.items() if not reasons.get(name)}
+        self._waiting: dict[str, dict[str, Tensor]] = {}
+
+        # These three go by vLLM's names for the layers, before it joins any.
+        self.quantized = set(self._members)
+        self.refused = {name: reason for name, reason in reasons.items() if reason}
+        weights = {key.removesuffix(".weight") for key in tensors if key.endswith(".weight")}
+        self.dense = weights - layers.keys()
+
+        self.latest: Any = None
+        """The tensor that the model is loading, if it is quantized."""
+
+    def _layout(self) -> Any:
+        return _OwnLayout if method_in(self.config) == METHOD else reader_for(self.config)
+
+    def _refusal(self, name: str) -> str | None:
+        for kind, mark in (("experts", ".experts."), ("an embedding", ".embed_tokens.")):
+            if mark in f".{name}.":
+                return kind
+        try:
+            with malformed_config():
+                self._layout().check(self.config, name)
+        except ValueError as refusal:
+            return str(refusal)
+        return None
+
+    def rename(self, new_key: Callable[[str], str | None]) -> None:
+        def new(name: str) -> str:
+            return (new_key(f"{name}.weight") or name).removesuffix(".weight")
+
+        self.quantized, self.dense = set(map(new, self.quantized)), set(map(new, self.dense))
+        self.refused = {new(name): reason for name, reason in self.refused.items()}
+
+    def decode(
+        self, tensors: Iterable[tuple[str, Tensor]], device: torch.device, dtype: torch.dtype
+    ) -> Iterator[tuple[str, Tensor]]:
+        """A layer's tensors may lie in several files, and come in several calls."""
+        owners = {
+            f"{name}.{m}": (name, m) for name, members in self._members.items() for m in members
+        }
+        for key, tensor in tensors:
+            if key not in owners:
+                yield key, tensor
+                continue
+            name, member = owners[key]
+            members = self._waiting.setdefault(name, {})
+            members[member] = tensor.to(device, copy=True)  # some loaders reuse their buffers
+            if len(members) == len(self._members[name]):
+                with blaming(name), malformed_config():
+                    weight = self._layout().read(self._waiting.pop(name), self.config, name)
+                self.latest = tensor_of(storage_of(weight, dtype))
+                yield f"{name}.weight", self.latest
+                self.latest = None

@@ -1,0 +1,75 @@
+"""Which layers are nibblemm's, and which keep a method of vLLM's."""
+
+from typing import Any
+
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    ReplicatedLinear,
+    UnquantizedLinearMethod,
+)
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from nibblemm.torch._layers import first_match, patterns_of
+from nibblemm.vllm._method import NibblemmLinearMethod
+from nibblemm.vllm._stock import METHOD
+
+_EXAMPLE = f"--additional-config.{METHOD}.scheme w4a16-g128"
+
+
+def dense_options(config: Any, vllm_config: Any) -> tuple[dict[str, str | None], bool]:
+    """The schemes by patterns of names, and whether to search. None for a quantized checkpoint."""
+    options = vllm_config.additional_config.get(METHOD, {})
+    if config.quantization:
+        if options and vllm_config.quant_config is config:
+            raise ValueError(f"the checkpoint is quantized already: remove the options {options}")
+        return {}, False
+    if not isinstance(options, dict) or options.keys() - {"scheme", "search"}:
+        raise ValueError(f"the options are {options!r}; they may be scheme and search: {_EXAMPLE}")
+    if not options.get("scheme"):
+        raise ValueError(f"the checkpoint is dense, so it needs a scheme: {_EXAMPLE}")
+    if not isinstance(search := options.get("search", False), bool):
+        raise ValueError(f"search is {search!r}; it must be true or false")
+    return patterns_of(options["scheme"]), search
+
+
+def part_names(config: Any, prefix: str) -> list[str]:
+    """Of the layers that vLLM joins into this one. A checkpoint may hold them joined, too."""
+    parent, dot, last = prefix.rpartition(".")
+    known = config.checkpoint
+    if prefix in known.quantized or prefix in known.refused or prefix in known.dense:
+        return [prefix]
+    return [parent + dot + part for part in config.packed_modules_mapping.get(last, [last])]
+
+
+def _is_router(layer: Any, prefix: str) -> bool:
+    return isinstance(layer, ReplicatedLinear) and prefix.endswith(("gate", "router"))
+
+
+def _stock_method(config: Any, layer: Any, prefix: str) -> Any:
+    if config.stock is None:
+        return None
+    config.stock.packed_modules_mapping = config.packed_modules_mapping
+    if hasattr(layer, "quant_config"):
+        layer.quant_config = config.stock
+    return config.stock.get_quant_method(layer, prefix)
+
+
+def choose_method(config: Any, layer: Any, prefix: str) -> Any:
+    """A name that is not recognized costs no accuracy: our layer takes dense values too."""
+    vllm_config, checkpoint = get_current_vllm_config(), config.checkpoint
+    patterns, search = dense_options(config, vllm_config)
+    names = part_names(config, prefix)
+    is_head = isinstance(layer, ParallelLMHead)
+    if checkpoint.refused.keys() & names or not (is_head or isinstance(layer, LinearBase)):
+        return _stock_method(config, layer, prefix)
+    schemes = {first_match(patterns, name) for name in names}
+    if len(schemes) > 1:
+        raise ValueError(f"vLLM joins {' and '.join(names)}, so they need the same scheme")
+    scheme = schemes.pop()
+    if is_head:
+        if not any(name.endswith(prefix or "lm_head") for name in checkpoint.quantized):
+            return None
+    elif (not scheme or _is_router(layer, prefix)) if patterns else checkpoint.dense >= {*names}:
+        return UnquantizedLinearMethod()
+    return NibblemmLinearMethod(vllm_config, checkpoint, scheme, search)

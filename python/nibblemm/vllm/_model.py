@@ -1,0 +1,122 @@
+"""What concerns a whole model: its stream of tensors, and the work once it is loaded."""
+
+import functools
+import hashlib
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+from vllm.config import CompilationMode
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+from nibblemm._native import PACKED_VERSION
+from nibblemm.torch._layers import check_all_match
+from nibblemm.vllm._choice import dense_options, part_names
+from nibblemm.vllm._method import NibblemmLinearMethod
+from nibblemm.vllm._products import prepare_products
+from nibblemm.vllm._stock import METHOD
+from nibblemm.vllm._version import fitting, logger
+
+_MOST_UNBATCHED_ROWS = 1 << 17
+"""An image's patches, and the context under latent attention, may outnumber a batch's tokens."""
+
+
+@functools.cache
+def watch_new_models() -> None:
+    """vLLM shows a quantization method its layers, but never the model or the checkpoint."""
+    create = BaseModelLoader.create_model
+
+    @functools.wraps(create)
+    def create_model(loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        model = create(loader, vllm_config, *args, **kwargs)
+        configs = (m.quant_config for m in model.modules() if hasattr(m, "quant_config"))
+        ours = (c for c in configs if hasattr(c, "get_name") and c.get_name() == METHOD)
+        if (config := next(ours, None)) is not None:
+            with fitting():
+                _attach(model, config, vllm_config)
+        return model
+
+    BaseModelLoader.create_model = create_model
+
+
+def _attach(model: Any, config: Any, vllm_config: Any) -> None:
+    device, dtype = torch.empty(0).device, torch.get_default_dtype()
+    load, finish = model.load_weights, getattr(model, "process_weights_after_loading", None)
+    patterns, _ = dense_options(config, vllm_config)
+    if vllm_config.parallel_config.pipeline_parallel_size == 1:  # else others have layers too
+        layers = (module for module in model.modules() if isinstance(module, LinearBase))
+        check_all_match(patterns, [name for m in layers for name in part_names(config, m.prefix)])
+
+    def load_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
+        return load(config.checkpoint.decode(weights, device, dtype), *args, **kwargs)
+
+    @functools.cache  # a reload changes no format
+    def get_ready() -> None:
+        with fitting():
+            _get_ready(model, config, vllm_config, dtype)
+
+    def process_weights_after_loading() -> None:
+        if finish:
+            finish()
+        get_ready()
+
+    model.load_weights = load_weights
+    model.process_weights_after_loading = process_weights_after_loading
+
+
+def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) -> None:
+    kinds = LinearBase, ParallelLMHead, RoutedExperts
+    layers = [module for module in model.modules() if isinstance(module, kinds)]
+    ours = [layer for layer in layers if isinstance(layer.quant_method, NibblemmLinearMethod)]
+    _key_compiled_code(ours)
+    max_m, about = vllm_config.scheduler_config.max_num_batched_tokens, vllm_config.model_config
+    if about.is_multimodal_model or about.use_mla:
+        max_m = max(max_m, _MOST_UNBATCHED_ROWS)
+    started = time.perf_counter()
+    prepare_products(
+        [w for layer in ours for w in layer.quant_method.weights(layer)],
+        max_m,
+        dtype,
+        any(layer.quant_method.batch_invariant for layer in ours),
+        vllm_config.compilation_config.mode != CompilationMode.NONE,
+    )
+    if get_tensor_model_parallel_rank() == 0:
+        counts = Counter(sorted(_runner(layer, config) for layer in layers))
+        logger.info(
+            "nibblemm: kernels ready in %.1f s. Layers: %s",
+            time.perf_counter() - started,
+            "; ".join(f"{count} {runner}" for runner, count in counts.most_common()),
+        )
+
+
+def _key_compiled_code(layers: list[Any]) -> None:
+    """vLLM keeps compiled code under a key of its configs, but the code holds our formats, and
+    those come from the tensors."""
+    facts = [
+        (m.prefix, [fmt.key for fmt in m.quant_method.formats], m.gathered_columns is None)
+        for m in layers
+    ]
+    for config in {
+        id(m.quant_method.vllm_config): m.quant_method.vllm_config for m in layers
+    }.values():
+        text = repr((config.additional_config, PACKED_VERSION, facts))
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        config.additional_config = config.additional_config | {f"{METHOD}_formats": digest}
+
+
+def _runner(layer: Any, config: Any) -> str:
+    method = layer.quant_method
+    if isinstance(method, NibblemmLinearMethod):
+        return "in " + " and ".join(dict.fromkeys(fmt.scheme for fmt in method.formats))
+    name, refused = type(method).__name__, config.checkpoint.refused
+    if isinstance(layer, RoutedExperts):
+        return "of dense experts" if "Unquantized" in name else f"of experts by vLLM's {name}"
+    if "Unquantized" in name:
+        return "dense"
+    reasons = filter(None, map(refused.get, part_names(config, layer.prefix)))
+    return f"by vLLM's {name} ({next(reasons, 'asked for')})"

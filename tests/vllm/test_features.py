@@ -1,0 +1,188 @@
+"""The plug-in beside vLLM's other features, and where it stands aside."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import checkpoints
+import pytest
+import torch
+import transformers
+from checkpoints import llama, write, write_state
+from engines import DTYPE, ON_GPU, TOKENS, assert_agrees, on_a_gpu, scheme, served, serving
+
+import nibblemm as nm
+from nibblemm.torch import from_pretrained, quantize_model
+
+COMPILED = {"enforce_eager": False}
+if ON_GPU:
+    COMPILED |= {"compilation_config": {"cudagraph_capture_sizes": [1, 4]}}
+
+
+def test_lora(tmp_path):
+    import peft
+    from vllm.lora.request import LoRARequest
+
+    write(tmp_path, checkpoints.gptq(4, act_order=True))
+    config = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(from_pretrained(tmp_path, dtype="float32"), config)
+    model.save_pretrained(tmp_path / "lora")
+    with serving(tmp_path, enable_lora=True, max_lora_rank=8) as llm:
+        assert_agrees(llm, model, lora_request=LoRARequest("a", 1, str(tmp_path / "lora")))
+        with model.disable_adapter():
+            assert_agrees(llm, model)
+
+
+def test_batch_invariance(tmp_path, monkeypatch):
+    """Of our layers. On a CPU, vLLM's others make no such promise."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    quantize_model(model := llama(intermediate_size=4096), "w4a16-g128")
+    model.save_pretrained(tmp_path)
+    with serving(tmp_path) as llm:
+        (layer,) = llm.apply_model(lambda m: m.get_submodule("model.layers.0.mlp.down_proj"))
+        x = torch.randn(300, 4096, dtype=DTYPE, device=layer.weight.device)
+        whole = layer.quant_method.apply(layer, x)
+        for m in (1, 5, 64):
+            assert torch.equal(layer.quant_method.apply(layer, x[-m:]), whole[-m:])
+        if ON_GPU:
+            alone = served(llm)[1]
+            llm.enqueue([{"prompt_token_ids": TOKENS[::-1] * 9}] * 3, use_tqdm=False)
+            assert torch.equal(served(llm)[1], alone)
+
+
+@pytest.mark.parametrize("name", ["w8a8", "w4a8-g32", "fp8"])
+def test_compiled_code_rounds_x_as_the_library_does(name):
+    from nibblemm.vllm._products import _row_codes
+
+    w, x = nm.quantize(torch.randn(8, 64), name), torch.randn(50, 64) * torch.rand(50, 1) * 1e3
+    x[7] = 0
+    codes, scales = _row_codes(x, w._format.x_code_dtype)
+    wanted_codes, wanted_scales = nm.quantize_activations(x, w)
+    assert torch.equal(codes.float(), wanted_codes.float())
+    assert torch.equal(scales, wanted_scales)
+
+
+@pytest.mark.long
+def test_compiled_code_is_not_shared_by_weights_of_other_formats(tmp_path):
+    """The two checkpoints have one config and one name, and only their tensors differ."""
+    for act_order in (False, True):
+        tensors, config = checkpoints.gptq(4, act_order)
+        write(tmp_path, (tensors, config | {"desc_act": False}))
+        with serving(tmp_path, **COMPILED) as llm:
+            assert_agrees(llm, from_pretrained(tmp_path, dtype="float32"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["int", "float"])
+def test_compiled_code_quantizes_x(tmp_path, kind):
+    write(tmp_path, checkpoints.compressed_8_bits(kind), llama(attention_bias=True))
+    with serving(tmp_path, **COMPILED) as llm:
+        assert_agrees(llm, from_pretrained(tmp_path, dtype="float32"), rounds_x=True)
+
+
+@on_a_gpu
+def test_no_request_compiles_a_kernel(tmp_path):
+    """Its scheme is no other test's, so that the cache holds none of these kernels."""
+
+    def kernels():
+        files = Path(os.environ["NIBBLEMM_CACHE_DIR"]).rglob("*")
+        return {file: file.stat().st_ino for file in files if file.is_file()}
+
+    llama().save_pretrained(tmp_path)
+    at_first = kernels()
+    with serving(tmp_path, **scheme("nf3-g32")) as llm:
+        loaded = kernels()
+        for length in (2, 5, 9, 20, 40, 70, 100, 120):
+            served(llm, (TOKENS * 10)[:length])
+    assert len(loaded) > len(at_first)
+    assert kernels() == loaded
+
+
+@on_a_gpu
+def test_a_layer_that_we_cannot_serve_keeps_the_kernel_of_vllm(tmp_path, log):
+    model = llama()
+    ours, config = checkpoints.compressed_w4a16(targets=["re:.*self_attn"])
+    theirs, other = checkpoints.compressed_8_bits("int", False, targets=["re:.*mlp"])
+    config["config_groups"] |= other["config_groups"]
+    state = dict(model.state_dict())
+    for name, shape in checkpoints.linear_layers(model).items():
+        tensors = theirs(*shape) if "mlp" in name else ours(*shape)
+        del state[f"{name}.weight"]
+        state |= {f"{name}.{member}": tensor for member, tensor in tensors.items()}
+    write_state(tmp_path, model, state, config | {"format": "mixed-precision"})
+    with serving(tmp_path, quantization=None) as llm:
+        tokens, wanted = served(llm)
+    with serving(tmp_path) as llm:
+        torch.testing.assert_close(served(llm, tokens, 1)[1][:-1], wanted, rtol=0, atol=0.25)
+    reason = "asymmetric activations are not supported"
+    assert f"4 by vLLM's CompressedTensorsLinearMethod ({reason}); 4 in w4a16-g128" in log[-1]
+
+
+@on_a_gpu
+def test_experts_keep_the_kernels_of_vllm(tmp_path, log):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+    model = llama(transformers.Qwen3MoeForCausalLM, **sizes)
+    tensors, config = checkpoints.compressed_w4a16()
+    shapes = dict(checkpoints.linear_layers(model))
+    state = {k: v for k, v in model.state_dict().items() if "_proj" not in k}
+    for block, expert, part in torch.cartesian_prod(*map(torch.arange, (2, 4, 3))).tolist():
+        shapes[f"model.layers.{block}.mlp.experts.{expert}.{('gate', 'up', 'down')[part]}_proj"] = (
+            256,
+            256,
+        )
+    for name, shape in shapes.items():
+        state |= {f"{name}.{member}": tensor for member, tensor in tensors(*shape).items()}
+    write_state(tmp_path, model, state, config | {"ignore": ["lm_head", "re:.*mlp.gate$"]})
+    with serving(tmp_path, quantization=None) as llm:
+        tokens, wanted = served(llm)
+    with serving(tmp_path) as llm:
+        torch.testing.assert_close(served(llm, tokens, 1)[1][:-1], wanted, rtol=0, atol=0.05)
+    assert "4 in w4a16-g128" in log[-1]
+    assert "2 of experts by vLLM's" in log[-1]
+
+
+def test_a_method_that_we_cannot_read_stays_with_vllm(tmp_path, log):
+    from vllm.config import ModelConfig
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    model = llama()
+    write_state(tmp_path, model, model.state_dict(), {"quant_method": "quark"})
+    assert ModelConfig(str(tmp_path), quantization="nibblemm").quantization == "quark"
+    assert log == ["nibblemm cannot read quark, so every layer keeps vLLM's own kernel"]
+
+
+UNASKED = """
+import sys
+from vllm.config import ModelConfig
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.plugins import load_general_plugins
+
+create_model = BaseModelLoader.create_model
+load_general_plugins()
+assert "nibblemm" in QUANTIZATION_METHODS
+assert ModelConfig(sys.argv[1]).quantization == "compressed-tensors"
+assert BaseModelLoader.create_model is create_model
+assert "nibblemm.torch" not in sys.modules
+"""
+
+
+def test_it_changes_nothing_unless_asked_for(tmp_path):
+    write(tmp_path, checkpoints.compressed_w4a16())
+    subprocess.run([sys.executable, "-c", UNASKED, tmp_path], check=True)
+
+
+def test_an_untested_release_is_named(tmp_path, monkeypatch, log):
+    import vllm
+    from vllm.model_executor.parameter import ModelWeightParameter
+
+    llama().save_pretrained(tmp_path)
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    with serving(tmp_path, **scheme("w8a16")):
+        assert log[0] == "nibblemm was tested with vLLM 0.36, and this is 0.99.0"
+    monkeypatch.setattr(ModelWeightParameter, "__init__", lambda self: None)
+    message = r"tested with vLLM 0.36, and does not fit vLLM 0.99.0: .*unexpected keyword"
+    with pytest.raises(RuntimeError, match=message), serving(tmp_path, **scheme("w8a16")):
+        pass
