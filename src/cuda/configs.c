@@ -127,9 +127,13 @@ static double estimate_cycles(const target *t, const problem *p, const geometry 
     /* Work of different kinds overlaps only as far as several warpgroups share the SM. */
     double slowest = fmax(fmax(multiply, decode), load), all = multiply + decode + load;
     double block = slowest + (all - slowest) / (s->warpgroups_n * s->warpgroups_k * s->ctas + 1);
-    double tile = block * (double)ceil_div(l->col_blocks, g->split_k) + 4.0 * s->m * g->tile_blocks;
     int64_t tiles = ceil_div(p->m, s->m) * ceil_div(l->row_blocks, g->tile_blocks) * g->split_k;
-    return (double)ceil_div(tiles, t->sms) * tile + (g->split_k > 1 ? 1500 : 0);
+    int64_t waves = ceil_div(tiles, t->sms);
+    /* A warpgroup that scales its sums waits for each block, unless another fills the time. */
+    if (s->path == PATH_WGMMA && g->scales_sums)
+        block = fmax(block, 590.0 / (double)(s->warpgroups_k * smaller(waves, s->ctas)));
+    double tile = block * (double)ceil_div(l->col_blocks, g->split_k) + 4.0 * s->m * g->tile_blocks;
+    return (double)waves * tile + (g->split_k > 1 ? 1500 : 0);
 }
 
 int cheapest_config(const target *t, const problem *p, const config_list *list) {

@@ -43,8 +43,9 @@ static void choose_untimed(nmm_context *context, const problem *p, const config_
                            "the back end's rule for this shape"};
         return;
     }
-    chosen->config =
-        list->items[tree_choose(t, extent_of(t, context, p), list->items, list->count)];
+    int at = (has_fixed_order(p) ? tree_choose_among_few : tree_choose)(t, extent_of(t, context, p),
+                                                                        list->items, list->count);
+    chosen->config = list->items[at];
     (void)snprintf(chosen->reason, sizeof chosen->reason,
                    "the %.24s tree for %.16s, fitted on %.60s", t->schemes[0], t->arch,
                    *t->model ? t->model : "an unnamed device");

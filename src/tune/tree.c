@@ -48,16 +48,25 @@ static double estimate(const tree *t, const tree_node *leaf, extent size, const 
     return cost_of(&e->cost, terms) * (e->kept ? 1 : spare_handicap);
 }
 
-int tree_choose(const tree *t, extent size, const config *configs, int count) {
+static int choose(const tree *t, extent size, const config *configs, int count,
+                  double spare_handicap) {
     const tree_node *leaf = find_leaf(t, size);
     double least = INFINITY;
     int chosen = -1;
     for (int i = 0; i < count; i++) {
         if (!configs[i].suits_m) continue;
-        double microseconds = estimate(t, leaf, size, &configs[i], SPARE_HANDICAP);
+        double microseconds = estimate(t, leaf, size, &configs[i], spare_handicap);
         if (microseconds < least) least = microseconds, chosen = i;
     }
     return chosen;
+}
+
+int tree_choose(const tree *t, extent size, const config *configs, int count) {
+    return choose(t, size, configs, count, SPARE_HANDICAP);
+}
+
+int tree_choose_among_few(const tree *t, extent size, const config *configs, int count) {
+    return choose(t, size, configs, count, 1);
 }
 
 void tree_rank(const tree *t, extent size, config *configs, int count) {

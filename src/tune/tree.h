@@ -108,6 +108,8 @@ double cost_of(const cost *c, const double terms[TERMS]);
 /* The cheapest config that suits M, by the leaf's cost where it has one. An index in `configs`, or
  * -1 if the tree knows none. */
 int tree_choose(const tree *t, extent size, const config *configs, int count);
+/* For a list that lacks many of the kept configs, which were the reason to drop the spare ones. */
+int tree_choose_among_few(const tree *t, extent size, const config *configs, int count);
 /* Puts the most promising first, and those that the tree does not know last. */
 void tree_rank(const tree *t, extent size, config *configs, int count);
 
