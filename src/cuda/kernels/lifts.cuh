@@ -28,6 +28,13 @@
 /* The largest exponent of a lift: that dtype holds it, and fp32 holds what undoes it. */
 #define MOST_SCALE_LIFT (SCALES_TO_F16 ? 126 : LIFT_BIAS)
 
+/* fp16 tables and scales that are this few doublings below their aims stay as they are. A weight of
+ * ordinary size then has the bits that it has in a dense fp16 matrix, even if it is subnormal. */
+#define TABLE_SLACK 8
+#define SCALE_SLACK (LIFTS_TABLE && LIFTS_IN_F16 ? 13 : 0)
+
+INLINE int beyond_slack(int lift, uint32_t slack) { return (uint32_t)lift <= slack ? 0 : lift; }
+
 INLINE float power_of_two(int exponent) { return bits_float((127 + exponent) << 23); }
 
 /* The exponent of the table's lift. The whole warp calls it. */
@@ -36,7 +43,8 @@ INLINE int table_lift(const product_arguments &p) {
     uint32_t largest = 0;
     EACH(i, (TABLE_FLOATS + 31) / 32)
         largest = max(largest, magnitude_bits(p.table[(32 * i + lane_id()) % TABLE_FLOATS]));
-    return min(LIFTED_TABLE_EXPONENT - ((int)(team_max(largest, 32) >> 23) - 127), 126);
+    int lift = LIFTED_TABLE_EXPONENT - ((int)(team_max(largest, 32) >> 23) - 127);
+    return beyond_slack(min(lift, 126), TABLE_SLACK);
 }
 
 INLINE uint32_t request_max_scale_exponent(const product_arguments &p, weight_pointers w, int n) {
@@ -45,9 +53,9 @@ INLINE uint32_t request_max_scale_exponent(const product_arguments &p, weight_po
 
 /* The exponent of the lift of that row's scales. */
 INLINE int scale_lift(uint32_t max_scale_exponent) {
-    return LIFTS_SCALES
-               ? min(LIFTED_SCALE_EXPONENT + 127 - (int)max_scale_exponent, MOST_SCALE_LIFT)
-               : 0;
+    if (!LIFTS_SCALES) return 0;
+    int lift = min(LIFTED_SCALE_EXPONENT + 127 - (int)max_scale_exponent, MOST_SCALE_LIFT);
+    return SCALE_SLACK ? beyond_slack(lift, SCALE_SLACK) : lift;
 }
 
 /* Of a thread's rows of a tile. */
