@@ -78,12 +78,13 @@ def random_layer(scheme: str, n: int, k: int) -> dict[str, torch.Tensor]:
 
 
 def write_checkpoint(folder: Path, scheme: str, layers: int) -> None:
-    block = {f"{name}_layernorm.weight": torch.ones(HIDDEN) for name in ("input", "post_attention")}
+    ones = torch.ones(HIDDEN).bfloat16()
+    block = {f"{name}_layernorm.weight": ones.clone() for name in ("input", "post_attention")}
     for name, shape in SHAPES.items():
         block |= {f"{name}.{member}": t for member, t in random_layer(scheme, *shape).items()}
     table = (torch.randn(VOCABULARY // 16, HIDDEN) * SPREAD).bfloat16().repeat(16, 1)
     files = [{f"model.layers.{i}.{key}": t for key, t in block.items()} for i in range(layers)]
-    files += [{"model.embed_tokens.weight": table, "model.norm.weight": torch.ones(HIDDEN)}]
+    files += [{"model.embed_tokens.weight": table, "model.norm.weight": ones}]
     files += [{"lm_head.weight": table}]
     folder.mkdir()
     with ThreadPoolExecutor() as pool:
@@ -190,6 +191,8 @@ def main() -> None:
                 print(f"{' '.join(key)} did not start", flush=True)
                 del pipes[key]
         times = median_times(pipes, args.rounds)
+        for pipe in pipes.values():
+            pipe.send(False)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     report(times, sizes)
 

@@ -40,14 +40,15 @@ def serving(folder, **options):
         llm.llm_engine.engine_core.shutdown()
 
 
-def served(llm, tokens=TOKENS, new=3, **options):
+def served(llm, tokens=TOKENS, new=3, beside=(), **options):
     """The tokens with `new` more, and the log-probability of each after the first."""
     from vllm import SamplingParams
 
     wanted = SamplingParams(
         temperature=0, max_tokens=new, ignore_eos=True, prompt_logprobs=0, logprobs=0
     )
-    (result,) = llm.generate({"prompt_token_ids": tokens}, wanted, use_tqdm=False, **options)
+    prompts = [{"prompt_token_ids": prompt} for prompt in (*beside, tokens)]
+    result = llm.generate(prompts, wanted, use_tqdm=False, **options)[-1]
     tokens = [*tokens, *result.outputs[0].token_ids]
     steps = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
     return tokens, torch.tensor([s[t].logprob for s, t in zip(steps, tokens[1:], strict=True)])

@@ -39,16 +39,14 @@ def test_batch_invariance(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     quantize_model(model := llama(intermediate_size=4096), "w4a16-g128")
     model.save_pretrained(tmp_path)
-    with serving(tmp_path) as llm:
+    with serving(tmp_path, enable_prefix_caching=False) as llm:
         (layer,) = llm.apply_model(lambda m: m.get_submodule("model.layers.0.mlp.down_proj"))
         x = torch.randn(300, 4096, dtype=DTYPE, device=layer.weight.device)
         whole = layer.quant_method.apply(layer, x)
         for m in (1, 5, 64):
             assert torch.equal(layer.quant_method.apply(layer, x[-m:]), whole[-m:])
         if ON_GPU:
-            alone = served(llm)[1]
-            llm.enqueue([{"prompt_token_ids": TOKENS[::-1] * 9}] * 3, use_tqdm=False)
-            assert torch.equal(served(llm)[1], alone)
+            assert torch.equal(served(llm, beside=[TOKENS[::-1] * 9] * 3)[1], served(llm)[1])
 
 
 @pytest.mark.parametrize("name", ["w8a8", "w4a8-g32", "fp8"])

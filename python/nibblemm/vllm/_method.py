@@ -111,17 +111,19 @@ class NibblemmLinearMethod(LinearMethodBase):
         if not self.formats:
             raise ValueError(f"{layer.prefix}: the checkpoint lacks its weight, or a part of it")
 
+    def parts(self, layer: Any) -> list[Tensor]:
+        """The packed bytes for each of `formats`."""
+        return [getattr(layer, _parameter_name(part)) for part in range(len(self.formats))]
+
     def weights(self, layer: Any) -> list[Weight]:
-        parts = enumerate(self.formats)
-        return [wrap(fmt, getattr(layer, _parameter_name(part)).data) for part, fmt in parts]
+        return list(map(wrap, self.formats, self.parts(layer)))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if layer.gathered_columns is not None:
             x = tensor_model_parallel_all_gather(x, -1).index_select(-1, layer.gathered_columns)
         outputs, start = [], 0
-        for part, fmt in enumerate(self.formats):
+        for fmt, packed in zip(self.formats, self.parts(layer), strict=True):
             own_bias = None if bias is None else bias[start : start + fmt.n]
-            packed = getattr(layer, _parameter_name(part))
             outputs.append(multiply(x, fmt, packed, own_bias, self.batch_invariant))
             start += fmt.n
         if self._padding:

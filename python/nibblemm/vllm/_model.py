@@ -3,10 +3,13 @@
 import functools
 import hashlib
 import time
+from bisect import bisect
 from collections import Counter
+from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.config import CompilationMode
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -22,6 +25,7 @@ from nibblemm.vllm._products import prepare_products
 from nibblemm.vllm._stock import METHOD
 from nibblemm.vllm._version import fitting, logger
 
+_SLAB_BYTES, _ALIGNMENT = 1 << 29, 512
 _MOST_UNBATCHED_ROWS = 1 << 17
 """An image's patches, and the context under latent attention, may outnumber a batch's tokens."""
 
@@ -74,6 +78,7 @@ def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) ->
     layers = [module for module in model.modules() if isinstance(module, kinds)]
     ours = [layer for layer in layers if isinstance(layer.quant_method, NibblemmLinearMethod)]
     _key_compiled_code(ours)
+    _share_allocations([part for layer in ours for part in layer.quant_method.parts(layer)])
     max_m, about = vllm_config.scheduler_config.max_num_batched_tokens, vllm_config.model_config
     if about.is_multimodal_model or about.use_mla:
         max_m = max(max_m, _MOST_UNBATCHED_ROWS)
@@ -92,6 +97,19 @@ def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) ->
             time.perf_counter() - started,
             "; ".join(f"{count} {runner}" for runner, count in counts.most_common()),
         )
+
+
+def _share_allocations(parameters: list[Tensor]) -> None:
+    """While vLLM loads, torch rounds each allocation up to 2 MiB and leaves the rest unused. Our
+    scales lie with the codes, and take most weights just past such a size."""
+    while parameters:
+        ends = list(accumulate(-(-len(p) // _ALIGNMENT) * _ALIGNMENT for p in parameters))
+        count = min(bisect(ends, _SLAB_BYTES) + 1, len(ends))
+        slab = parameters[0].new_empty(ends[count - 1])
+        for parameter, start in zip(parameters[:count], [0, *ends], strict=False):
+            parameter.data = slab[start : start + len(parameter)].copy_(parameter)
+        parameters = parameters[count:]
+        torch.cuda.empty_cache()
 
 
 def _key_compiled_code(layers: list[Any]) -> None:
