@@ -175,7 +175,11 @@ typedef struct nmm_format {
     int32_t hadamard;      /* -hN: a power of two that divides K; 0 without it */
     int32_t has_perm;      /* activations are gathered: x'[j] = x[perm[j]] */
     int32_t has_x_scale;   /* activations are quantized with one stored scale */
-    int32_t reserved[13];
+    /* Makes it a stack of that many weights [N, K], up to 1024, whose packed bytes follow one
+     * another. Only products take a stack: for other calls, name one expert's share of the bytes.
+     */
+    int32_t experts;
+    int32_t reserved[12];
 } nmm_format;
 
 /* A weight as callers and files hold it. Members that the format does not use are absent. */
@@ -199,7 +203,7 @@ typedef struct nmm_format_info {
     nmm_dtype x_code_dtype;      /* NMM_I4, NMM_I8 or NMM_E4M3; none if X is not quantized */
     int64_t x_scale_cols;        /* activation scales in a row of X; 0 if X is not quantized */
     size_t packed_bytes;
-    nmm_plain plain; /* each member's dtype and shape; no dtype where it is not used */
+    nmm_plain plain; /* each member's dtype and shape, in one expert; no dtype if it is unused */
     int64_t reserved[8];
 } nmm_format_info;
 
@@ -277,7 +281,11 @@ typedef enum nmm_role {
     NMM_ROW_SCALES = 3,
     /* Floating point [M, N], added in fp32 after the bias, before Y is rounded. It may be Y itself,
      * with the same dtype and strides. A plan needs NMM_WITH_RESIDUAL. */
-    NMM_RESIDUAL = 4
+    NMM_RESIDUAL = 4,
+    /* With a stack, and only then: adjacent I32 [experts], on the device. Expert e multiplies the
+     * rows before ends[e] that no earlier one has, and any rows that are left give zeros. Every
+     * value is safe. The bias is then [experts, N], and there are no row_scales and no residual. */
+    NMM_ENDS = 5
 } nmm_role;
 
 typedef struct nmm_operand {
@@ -377,6 +385,46 @@ NMM_API nmm_status nmm_list_configs(nmm_context *context, const nmm_problem *pro
 NMM_API nmm_status nmm_quantize_activations(nmm_context *context, const nmm_weight *weight,
                                             const nmm_array *x, const nmm_array *codes,
                                             const nmm_array *scales, void *stream);
+
+/* ---- Mixtures of experts ---- */
+
+typedef enum nmm_activation {
+    NMM_SILU = 0,
+    NMM_RELU = 1,
+    NMM_RELU2 = 2, /* the square of ReLU */
+    NMM_GELU = 3,
+    NMM_GELU_TANH = 4
+} nmm_activation;
+
+/* y[m] = sum over j, in order, of weights[m, j] * down[e](activation(gate) * (up + beta)), where
+ * e = ids[m, j], and gate and up are the halves of gate_up[e](x[m]). An id that names no expert
+ * adds nothing. Each product's result is rounded to the dtype of X. */
+typedef struct nmm_moe_call {
+    const nmm_weight *gate_up; /* a stack of [2I, H]; or of [I, H], for activation(gate) alone */
+    const nmm_weight *down;    /* a stack of [H, I] */
+    nmm_array x, y;            /* floating point [M, H] */
+    nmm_array ids;             /* I32 [M, k] */
+    nmm_array weights;         /* floating point [M, k] */
+    nmm_array gate_up_bias, down_bias; /* optional: floating point, a row for each expert */
+    nmm_activation activation;
+    float limit; /* if above 0, first gate = min(gate, limit), and up is clamped to +-limit */
+    float alpha; /* NMM_SILU gives gate * sigmoid(alpha * gate); 0 stands for 1 */
+    float beta;
+    int32_t weights_on_input; /* they multiply x[m], and not the expert's result */
+    void *workspace;          /* as in nmm_call */
+    size_t workspace_bytes;
+    void *stream;
+    int64_t reserved[32];
+} nmm_moe_call;
+
+/* Runs both products as nmm_linear would, with NMM_OVERLAP and these options, which name no config.
+ * It reads no routing on the host, so one CUDA graph serves any. */
+NMM_API nmm_status nmm_moe(nmm_context *context, const nmm_moe_call *call,
+                           const nmm_plan_options *options);
+/* The workspace that nmm_moe needs for this call, which must be whole but for that. It grows with
+ * M * k. */
+NMM_API nmm_status nmm_moe_workspace(nmm_context *context, const nmm_moe_call *call,
+                                     const nmm_plan_options *options, size_t *bytes);
 
 #ifdef __cplusplus
 }

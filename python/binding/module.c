@@ -64,8 +64,9 @@ FUNCTION(describe_format) {
     int scale_dtype = 0;
     int has_perm = 0;
     int has_x_scale = 0;
-    if (!PyArg_ParseTuple(args, "sLLiipp", &scheme, &n, &k, &dense_dtype, &scale_dtype, &has_perm,
-                          &has_x_scale))
+    int experts = 0;
+    if (!PyArg_ParseTuple(args, "sLLiippi", &scheme, &n, &k, &dense_dtype, &scale_dtype, &has_perm,
+                          &has_x_scale, &experts))
         return NULL;
     nmm_format format = {0};
     nmm_status status = nmm_format_parse(scheme, n, k, (nmm_dtype)dense_dtype, &format);
@@ -73,6 +74,7 @@ FUNCTION(describe_format) {
     if (scale_dtype) format.scale_dtype = (nmm_dtype)scale_dtype;
     format.has_perm = has_perm;
     format.has_x_scale = has_x_scale;
+    format.experts = experts;
     nmm_format_info info = {0};
     status = nmm_format_describe(&format, &info);
     if (status != NMM_OK) return none_or_raise(status);
@@ -238,6 +240,7 @@ static PyMethodDef functions[] = {
     ENTRY(dequantize),
     ENTRY(concat),
     {"linear", (PyCFunction)(void (*)(void))linear, METH_FASTCALL, NULL},
+    ENTRY(moe),
     ENTRY(quantize_activations),
     ENTRY(list_configs),
     ENTRY(set_demand),

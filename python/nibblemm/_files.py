@@ -1,7 +1,7 @@
 """Weights in files, as docs/file-format.md describes them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,12 @@ import numpy as np
 
 from nibblemm import _container, _plain
 from nibblemm._container import FilePath
-from nibblemm._format import MEMBERS
+from nibblemm._format import MEMBERS, Format
 from nibblemm._place import NUMPY, Array, Place
 from nibblemm._places import destination
 from nibblemm._weight import Weight, check_weight, from_plain
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, STACKS_VERSION = 1, 2
 VERSION_KEY = "nibblemm.format_version"
 
 
@@ -28,9 +28,15 @@ def blaming(subject: object) -> Iterator[None]:
         raise ValueError(f"{subject}: {error}") from None
 
 
+def version_for(formats: Iterable[Format]) -> int:
+    """The lowest that can hold them, so that older releases read what they can."""
+    return STACKS_VERSION if any(fmt.experts for fmt in formats) else FORMAT_VERSION
+
+
 def check_version(version: object) -> None:
-    if str(version) != str(FORMAT_VERSION):
-        raise ValueError(f"the format version is {version}; this release reads {FORMAT_VERSION}")
+    if str(version) not in (str(FORMAT_VERSION), str(STACKS_VERSION)):
+        known = f"{FORMAT_VERSION} and {STACKS_VERSION}"
+        raise ValueError(f"the format version is {version}; this release reads {known}")
 
 
 def write_file(
@@ -41,9 +47,9 @@ def write_file(
 ) -> None:
     """Writes weights, with other tensors and more metadata as they are."""
     tensors = dict(others)
-    metadata = {VERSION_KEY: str(FORMAT_VERSION), **notes}
+    metadata = {VERSION_KEY: str(version_for(w._format for w in weights.values())), **notes}
     for name, weight in weights.items():
-        n, k = weight.shape
+        n, k = weight.shape[-2:]
         metadata |= {f"{name}.scheme": weight.scheme, f"{name}.n": str(n), f"{name}.k": str(k)}
         metadata[f"{name}.members"] = " ".join(weight._format.members)
         for member, array in _plain.unpack(weight._format, weight._packed).items():

@@ -30,12 +30,25 @@ class Format:
     x_scale_cols: int
     packed_bytes: int
     members: dict[str, Member]
-    """Those that the format uses."""
+    """Those that the format uses. In a stack, each has a leading axis of experts."""
+    experts: int
+    """0 for a matrix. A stack's bytes are those of its experts, one after another."""
 
-    def resized(self, n: int, k: int) -> "Format":
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.experts, self.n, self.k) if self.experts else (self.n, self.k)
+
+    @property
+    def expert(self) -> "Format":
+        """That of one."""
+        return self.resized(self.n, self.k)
+
+    def resized(self, n: int, k: int, experts: int = 0) -> "Format":
         has = self.members.__contains__
         scale_dtype = self.members["scales"].dtype
-        return make_format(self.scheme, n, k, F32, scale_dtype, has("perm"), has("x_scale"))
+        return make_format(
+            self.scheme, n, k, F32, scale_dtype, has("perm"), has("x_scale"), experts
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_key, (self.key,)
@@ -49,24 +62,40 @@ def make_format(
     scale_dtype: int = 0,
     has_perm: bool = False,
     has_x_scale: bool = False,
+    experts: int = 0,
 ) -> Format:
     """Checks a format. Without `scale_dtype`, it is the scheme's default for `dense_dtype`."""
     if not isinstance(scheme, str):
         raise TypeError(f"scheme is a {type(scheme).__name__}; it must be a name such as 'w4a8'")
-    if max(abs(n), abs(k)) >= 1 << 63:
-        raise ValueError(f"the shape {n}x{k} is out of range")
+    leading = (experts,) if experts else ()
+    shape = "x".join(map(str, (*leading, n, k)))
+    if max(abs(n), abs(k), abs(experts) << 32) >= 1 << 63:
+        raise ValueError(f"the shape {shape} is out of range")
     raw, scheme, group, hadamard, x_code_dtype, x_scale_cols, packed_bytes, plain = (
-        _native.describe_format(scheme, n, k, dense_dtype, scale_dtype, has_perm, has_x_scale)
+        _native.describe_format(
+            scheme, n, k, dense_dtype, scale_dtype, has_perm, has_x_scale, experts
+        )
     )
     members = {}
     for name, (dtype, rows, cols) in zip(MEMBERS, plain, strict=True):
         is_vector = name in ("table", "perm", "x_scale") and 1 in (rows, cols)
         if dtype:
-            members[name] = Member(dtype, (rows * cols,) if is_vector else (rows, cols))
-    words = [scheme, f"{n}x{k}", NAMES[members["scales"].dtype]]
+            members[name] = Member(dtype, leading + ((rows * cols,) if is_vector else (rows, cols)))
+    words = [scheme, shape, NAMES[members["scales"].dtype]]
     key = " ".join(words + ["perm"] * has_perm + ["x_scale"] * has_x_scale)
     return Format(
-        key, raw, scheme, n, k, group, hadamard, x_code_dtype, x_scale_cols, packed_bytes, members
+        key,
+        raw,
+        scheme,
+        n,
+        k,
+        group,
+        hadamard,
+        x_code_dtype,
+        x_scale_cols,
+        packed_bytes,
+        members,
+        experts,
     )
 
 
@@ -75,10 +104,11 @@ def parse_key(key: str) -> Format:
     """The inverse of Format.key."""
     try:
         scheme, shape, scale_dtype, *extras = key.split()
-        n, k = map(int, shape.split("x"))
+        *leading, n, k = map(int, shape.split("x"))
+        (experts,) = leading or [0]
     except ValueError:
         raise ValueError(f"{key!r} is not a format, such as 'w4a8 64x128 float32'") from None
     if unknown := set(extras) - {"perm", "x_scale"}:
         raise ValueError(f"the format {key!r} has {min(unknown)!r}, which this release lacks")
     scales = dtype_id("the scale dtype", scale_dtype)
-    return make_format(scheme, n, k, F32, scales, "perm" in extras, "x_scale" in extras)
+    return make_format(scheme, n, k, F32, scales, "perm" in extras, "x_scale" in extras, experts)

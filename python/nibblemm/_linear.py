@@ -62,9 +62,20 @@ def linear(
     batch_invariant: a row has the same bits in a batch of any size, and at any place in it.
     """
     check_weight("w", w)
-    y_dtype = 0 if out_dtype is None else dtype_id("out_dtype", out_dtype)
-    flags = product_flags(fast_accumulation, overlap, batch_invariant)
     operands = {"bias": bias, "x_scales": x_scales, "residual": residual}
+    flags = product_flags(fast_accumulation, overlap, batch_invariant)
+    return run_product(w, x, operands, out_dtype, config, flags)
+
+
+def run_product(
+    w: Weight,
+    x: Array,
+    operands: dict[str, Array | None],
+    out_dtype: Any,
+    config: str | None,
+    flags: int,
+) -> Array:
+    y_dtype = 0 if out_dtype is None else dtype_id("out_dtype", out_dtype)
     product = Product(w._format, w._packed, x, operands, y_dtype, config, flags)
     if isinstance(x, np.ndarray) or not hasattr(x, "data_ptr"):
         float_output(NUMPY, "out_dtype", y_dtype)

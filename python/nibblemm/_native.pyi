@@ -28,7 +28,15 @@ def open_context(device: str, /) -> int: ...
 def open_draft(path: bytes, /) -> tuple[bytes, int]: ...
 def close_draft(draft: bytes, commit: bool, /) -> None: ...
 def describe_format(
-    scheme: str, n: int, k: int, dense_dtype: int, scale_dtype: int, perm: bool, x_scale: bool, /
+    scheme: str,
+    n: int,
+    k: int,
+    dense_dtype: int,
+    scale_dtype: int,
+    perm: bool,
+    x_scale: bool,
+    experts: int,
+    /,
 ) -> tuple[bytes, str, int, int, int, int, int, tuple[tuple[int, int, int], ...]]: ...
 def quantize(
     context: int, stream: int, dense: _Array, options: _Options, w: _Weight, /
@@ -46,6 +54,22 @@ def quantize_activations(
 def linear(call: _Call, workspace: _Array | None, /) -> int: ...
 def list_configs(context: int, format: bytes, x_dtype: int, m: int, flags: int, /) -> list[str]: ...
 def set_demand(effort: int, seconds: float, /) -> None: ...
+def moe(
+    context: int,
+    stream: int,
+    gate_up: _Weight,
+    down: _Weight,
+    x: _Array,
+    y: _Array,
+    ids: _Array,
+    weights: _Array,
+    gate_up_bias: _Array | None,
+    down_bias: _Array | None,
+    formula: tuple[int, float, float, float, bool],
+    flags: int,
+    workspace: _Array | None,
+    /,
+) -> int: ...
 def prepare(
     context: int, format: bytes, x_dtype: int, y_dtype: int, min_m: int, max_m: int, flags: int, /
 ) -> None: ...

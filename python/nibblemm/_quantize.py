@@ -1,12 +1,16 @@
 """From dense matrices to weights."""
 
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from nibblemm import _native
 from nibblemm._dtypes import F32, I32, U8, dtype_id
 from nibblemm._format import Format, make_format
 from nibblemm._place import Array, Operand, Place
 from nibblemm._places import optional_on, place_of
+from nibblemm._plain import count_experts, expert_bytes
 from nibblemm._weight import Weight, matrix_shape, table_to_store, wrap
 
 
@@ -17,22 +21,38 @@ def format_for(
     n, k = matrix_shape("dense", dense)
     dense_dtype = dtype_id("dense", dense.dtype)
     scales = 0 if scale_dtype is None else dtype_id("scale_dtype", scale_dtype)
-    return make_format(scheme, n, k, dense_dtype, scales, perm is not None, x_scale is not None)
+    experts = count_experts("dense", dense) if dense.ndim == 3 else 0
+    extras = perm is not None, x_scale is not None
+    return make_format(scheme, n, k, dense_dtype, scales, *extras, experts)
+
+
+def _by_expert(fmt: Format, **options: Any) -> Iterator[dict[str, Any]]:
+    """Each option is one for all the experts, or has a leading axis of them."""
+    axes = {name: len(member.shape) for name, member in fmt.members.items()}
+    given = {name: value for name, value in options.items() if value is not None}
+    own = [name for name, value in given.items() if np.ndim(value) == axes.get(name, 2)]
+    for name in own:
+        if (count := len(given[name])) != fmt.experts:
+            raise ValueError(f"{name} is for {count} experts, but dense has {fmt.experts}")
+    for expert in range(fmt.experts):
+        yield given | {name: given[name][expert] for name in own}
 
 
 def _options(
-    place: Place, table: Any, perm: Any, x_scale: Any, importance: Any, search: bool
+    place: Place, search: bool, given: dict[str, Any]
 ) -> tuple[Operand | bool | None, ...]:
-    def operand(name: str, values: Any, dtype: int = F32) -> Operand | None:
-        return optional_on(place, name, place.small(name, values, dtype))
+    def operand(name: str, dtype: int = F32) -> Operand | None:
+        return optional_on(place, name, place.small(name, given.get(name), dtype))
 
-    return (
-        operand("table", table),
-        operand("perm", perm, I32),
-        operand("x_scale", x_scale),
-        operand("importance", importance),
-        search,
-    )
+    return operand("table"), operand("perm", I32), operand("x_scale"), operand("importance"), search
+
+
+def _fill(
+    place: Place, fmt: Format, packed: Array, dense: Array, search: bool, given: dict[str, Any]
+) -> None:
+    given = given | {"table": table_to_store(fmt.scheme, given.get("table"))}
+    matrix, options = place.describe("dense", dense), _options(place, search, given)
+    _native.quantize(place.context, place.stream(), matrix, options, place.weight(fmt, packed))
 
 
 def quantize(
@@ -48,6 +68,8 @@ def quantize(
 ) -> Weight:
     """Quantizes a floating-point [N, K] matrix on its own device. All devices give the same bytes.
 
+    [E, N, K] gives a stack of experts. An array among the options may then have an axis of E too.
+
     table: for the `lut` schemes, 2^bits values or [4^bits, 2] pairs. See `fit_table`.
     scale_dtype: by default that of `dense` for group scales, unless it cannot hold them, and
         float32 for the others.
@@ -59,20 +81,18 @@ def quantize(
     place = place_of("dense", dense)
     fmt = format_for(dense, scheme, scale_dtype, perm, x_scale)
     packed = place.empty((fmt.packed_bytes,), U8)
-    if place.name != "meta":
-        options = _options(place, table_to_store(scheme, table), perm, x_scale, importance, search)
-        weight = place.weight(fmt, packed)
-        try:
-            _native.quantize(
-                place.context, place.stream(), place.describe("dense", dense), options, weight
-            )
-        except ValueError as refusal:
-            if scale_dtype is not None or not str(refusal).endswith("use fp32 scales"):
-                raise
-            return quantize(
-                dense, scheme, table, "float32",
-                perm=perm, x_scale=x_scale, search=search, importance=importance,
-            )  # fmt: skip
+    options = {"table": table, "perm": perm, "x_scale": x_scale, "importance": importance}
+    try:
+        if fmt.experts and place.name != "meta":
+            one = fmt.expert
+            for e, own in enumerate(_by_expert(fmt, **options)):
+                _fill(place, one, expert_bytes(fmt, packed, e), dense[e], search, own)
+        elif place.name != "meta":
+            _fill(place, fmt, packed, dense, search, options)
+    except ValueError as refusal:
+        if scale_dtype is not None or not str(refusal).endswith("use fp32 scales"):
+            raise
+        return quantize(dense, scheme, scale_dtype="float32", search=search, **options)
     return wrap(fmt, packed)
 
 
@@ -91,12 +111,17 @@ def fit_table(
     if "table" not in fmt.members:
         raise ValueError(f"scheme is {fmt.scheme}; only the lut schemes take a table")
     table = place.empty(fmt.members["table"].shape, F32)
-    _native.fit_table(
-        place.context,
-        place.stream(),
-        fmt.raw,
-        place.describe("dense", dense),
-        _options(place, None, perm, None, importance, search),
-        place.describe("table", table),
-    )
+    options = {"perm": perm, "importance": importance}
+    matrices = [(dense, table, options)]
+    if fmt.experts:
+        matrices = list(zip(dense, table, _by_expert(fmt, **options), strict=True))
+    for matrix, found, own in matrices:
+        _native.fit_table(
+            place.context,
+            place.stream(),
+            fmt.expert.raw,
+            place.describe("dense", matrix),
+            _options(place, search, own),
+            place.describe("table", found),
+        )
     return table

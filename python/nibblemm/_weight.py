@@ -1,6 +1,7 @@
 """A quantized weight."""
 
 import copy
+import operator
 from collections.abc import Iterable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -17,8 +18,9 @@ from nibblemm._places import destination, float_output, operand_on, place_of
 class Weight:
     """An immutable [N, K] matrix: W[n, k] = (value(code[n, k]) - zero[n, g]) * scale[n, g].
 
-    It comes from `quantize`, `Weight.from_codes`, `concat` or `load`. Its methods give arrays of
-    the kind that it was made from.
+    It comes from `quantize`, `Weight.from_codes`, `concat`, `stack` or `load`. Its methods give
+    arrays of the kind that it was made from. A stack of experts is [E, N, K], and so each of its
+    arrays has a leading axis of E.
     """
 
     _format: Format
@@ -45,11 +47,12 @@ class Weight:
         """
         place = place_of("codes", codes)
         n, k = matrix_shape("codes", codes)
+        table = table_to_store(scheme, table, codes.ndim == 3)
         given = {
             "codes": codes,
             "scales": scales,
             "zeros": zeros,
-            "table": place.small("table", table_to_store(scheme, table), F32),
+            "table": place.small("table", table, F32),
             "perm": place.small("perm", perm, I32),
             "x_scale": place.small("x_scale", x_scale, F32),
         }
@@ -60,9 +63,18 @@ class Weight:
         return wrap(fmt, _plain.pack(place, fmt, plain, byte_codes=True))
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """(N, K)."""
-        return self._format.n, self._format.k
+    def shape(self) -> tuple[int, ...]:
+        """(N, K), or (E, N, K)."""
+        return self._format.shape
+
+    def __getitem__(self, expert: int) -> "Weight":
+        """One of a stack's experts. It shares the stack's memory."""
+        fmt = self._format
+        if not fmt.experts:
+            raise TypeError("only a stack of experts has items")
+        if not -fmt.experts <= operator.index(expert) < fmt.experts:
+            raise IndexError(f"expert is {expert}, but the stack has {fmt.experts}")
+        return wrap(fmt.expert, _plain.expert_bytes(fmt, self._packed, expert % fmt.experts))
 
     @property
     def scheme(self) -> str:
@@ -97,7 +109,8 @@ class Weight:
     def table(self) -> Array | None:
         """float32 [2^bits], or [4^bits, 2] for pairs, in the `lut` and `nf` schemes."""
         if (values := _fixed_table(self.scheme)) is not None:
-            return place_of("w", self._packed).take(values)
+            each = np.stack([values] * self._format.experts) if self._format.experts else values
+            return place_of("w", self._packed).take(each)
         return self._member("table")
 
     def perm(self) -> Array | None:
@@ -128,7 +141,8 @@ class Weight:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The packed layout may change between releases, so a pickle holds the plain one.
-        return from_plain, (self.scheme, *self.shape, _plain.unpack(self._format, self._packed))
+        fmt = self._format
+        return from_plain, (fmt.scheme, fmt.n, fmt.k, _plain.unpack(fmt, self._packed))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
         return wrap(self._format, copy.deepcopy(self._packed, memo))
@@ -150,9 +164,11 @@ def is_fixed_table(scheme: str, table: Any) -> bool:
     return np.array_equal(np.asarray(NUMPY.small("table", table, F32)), values)
 
 
-def table_to_store(scheme: str, table: Any) -> Any:
+def table_to_store(scheme: str, table: Any, by_expert: bool = False) -> Any:
     """None for an `nf` scheme's own values, so that `Weight.table()` can be handed back."""
-    return None if table is None or is_fixed_table(scheme, table) else table
+    if table is None or all(is_fixed_table(scheme, t) for t in (table if by_expert else [table])):
+        return None
+    return table
 
 
 def wrap(fmt: Format, packed: Array) -> Weight:
@@ -175,9 +191,11 @@ def from_plain(scheme: str, n: int, k: int, plain: Mapping[str, Array]) -> Weigh
 
 
 def matrix_shape(name: str, array: Array) -> tuple[int, int]:
-    if array.ndim != 2:
-        raise ValueError(f"{name} has the shape {tuple(array.shape)}; it must be [N, K]")
-    return array.shape[0], array.shape[1]
+    """N and K, of a matrix or of a stack."""
+    if array.ndim not in (2, 3):
+        shape = tuple(array.shape)
+        raise ValueError(f"{name} has the shape {shape}; it must be [N, K], or [E, N, K]")
+    return array.shape[-2], array.shape[-1]
 
 
 def check_weight(name: str, weight: Any) -> None:
@@ -185,23 +203,53 @@ def check_weight(name: str, weight: Any) -> None:
         raise TypeError(f"{name} is a {type(weight).__name__}; it must be a nibblemm.Weight")
 
 
-def concat(weights: Iterable[Weight]) -> Weight:
-    """Joins weights along N, as for a fused QKV product. Nothing is quantized again.
-
-    They must agree in scheme, K, scale dtype, table, permutation, `x_scale` and device.
-    """
+def _listed(weights: Iterable[Weight]) -> list[Weight]:
     weights = list(weights)
     if not weights:
         raise ValueError("weights is empty; there must be at least one")
     for i, weight in enumerate(weights):
         check_weight(f"weights[{i}]", weight)
+    return weights
+
+
+def stack(weights: Iterable[Weight]) -> Weight:
+    """Makes experts [E, N, K] of weights that agree in scheme, shape, scale dtype and device.
+
+    Each keeps its own table, permutation and `x_scale`, but all must have one, or none.
+    """
+    weights = _listed(weights)
+    one, place = weights[0]._format, place_of("w", weights[0]._packed)
+    for i, weight in enumerate(weights):
+        operand_on(place, f"weights[{i}]", weight._packed)
+        if weight._format.experts:
+            raise ValueError(f"weights[{i}] is a stack already")
+        if (key := weight._format.key) != one.key:
+            raise ValueError(f"weights[{i}] is {key!r}, but the first is {one.key!r}")
+    fmt = one.resized(one.n, one.k, len(weights))
+    packed = place.empty((fmt.packed_bytes,), U8)
+    for expert, weight in enumerate(weights):
+        _plain.expert_bytes(fmt, packed, expert)[:] = place.take(weight._packed)
+    return wrap(fmt, packed)
+
+
+def concat(weights: Iterable[Weight]) -> Weight:
+    """Joins weights along N, as for a fused QKV product. Nothing is quantized again.
+
+    They must agree in scheme, K, scale dtype, table, permutation, `x_scale` and device. Stacks are
+    joined expert by expert.
+    """
+    weights = _listed(weights)
     first = weights[0]
+    if experts := first._format.experts:
+        if any(weight._format.experts != experts for weight in weights):
+            raise ValueError(f"weights[0] is a stack of {experts} experts, so all must be")
+        return stack(concat(Weight.__getitem__(w, e) for w in weights) for e in range(experts))
     place = place_of("w", first._packed)
     parts = [
         (weight._format.raw, operand_on(place, f"weights[{i}]", weight._packed))
         for i, weight in enumerate(weights)
     ]
-    fmt = first._format.resized(sum(weight.shape[0] for weight in weights), first.shape[1])
+    fmt = first._format.resized(sum(weight._format.n for weight in weights), first._format.k)
     packed = place.empty((fmt.packed_bytes,), U8)
     _native.concat(place.context, place.stream(), parts, place.weight(fmt, packed))
     return wrap(fmt, packed)

@@ -127,6 +127,7 @@ static nmm_status list_swept_best(const settings *s, nmm_context *device, const 
 static nmm_status run_on(settings *s, nmm_context *device, table *out) {
     sweep_rows swept = {0};
     if (s->best_of && s->config) return REFUSE("give --best-of or --config, not both");
+    if (s->best_of && s->experts) return REFUSE("--best-of: a sweep holds no stacks");
     if (s->best_of) TRY(load_sweep(s->best_of, &swept));
     fill_defaults(s, device);
     int count = s->scheme_count * s->shapes.count;
@@ -146,11 +147,12 @@ static nmm_status run_on(settings *s, nmm_context *device, table *out) {
         item->floor = floor_microseconds(&device->device, &item->problem);
     }
     TRY(precompile(s, device, b.items, count));
-    if (!(s->given & FLAG_NO_BASELINE)) b.baseline = open_baseline(device);
+    bool wants_baseline = !(s->given & FLAG_NO_BASELINE) && !s->experts;
+    if (wants_baseline) b.baseline = open_baseline(device);
     printf("checking and timing %d products, in %s; dense baseline: ", count, dtype_name(s->dtype));
     if (b.baseline)
         printf("%s, in %s\n", baseline_name(b.baseline), dtype_name(baseline_dtype(b.baseline)));
-    else if (s->given & FLAG_NO_BASELINE) printf("none\n");
+    else if (!wants_baseline) printf("none\n");
     else printf("none, as %s was not found\n", is_gpu(device) ? "cuBLAS" : "a BLAS");
     contest_open(&b.contest, device, plan_flags(s));
     nmm_status status = bench_layers(&b);
@@ -175,6 +177,6 @@ const command bench_command = {
         "--config takes a config's name; best, for the fastest that suits each shape; all, for\n"
         "a row for each of those; or a pattern such as 'wgmma-m128-*'. By default the library\n"
         "chooses, for six common schemes, on a 4096x4096 weight with M of 1, 16 and 256.\n",
-    .flags =
-        SHARED_FLAGS | FLAG_TREES | FLAG_FEATURES | FLAG_NO_BASELINE | FLAG_TIMEOUT | FLAG_BEST_OF,
+    .flags = SHARED_FLAGS | FLAG_TREES | FLAG_FEATURES | FLAG_EXPERTS | FLAG_NO_BASELINE |
+             FLAG_TIMEOUT | FLAG_BEST_OF,
     .run = run_bench};

@@ -38,9 +38,11 @@ static double bytes_moved(const nmm_problem *whole) {
     int64_t weight =
         p.format.n * info.plain.codes.cols + info.plain.zeros.rows * info.plain.zeros.cols;
     const nmm_array *scales = &info.plain.scales;
-    return (double)weight + (double)(elements_bytes(scales->dtype, scales->rows * scales->cols) +
-                                     elements_bytes(p.x_dtype, p.max_m * p.format.k) +
-                                     elements_bytes(p.y_dtype, p.max_m * p.format.n));
+    weight += (int64_t)elements_bytes(scales->dtype, scales->rows * scales->cols);
+    int64_t weights =
+        workload_of(&(problem){.layout.experts = p.format.experts, .m = p.max_m}).weights;
+    return (double)(weights * weight) + (double)(elements_bytes(p.x_dtype, p.max_m * p.format.k) +
+                                                 elements_bytes(p.y_dtype, p.max_m * p.format.n));
 }
 
 double floor_microseconds(const nmm_device_info *device, const nmm_problem *whole) {

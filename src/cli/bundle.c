@@ -24,6 +24,7 @@ static nmm_status plan_once(nmm_context *device, const nmm_problem *p, const cha
 /* The kernels that make and read a weight, and that quantize activations on their own. */
 static nmm_status use_weight(nmm_context *device, nmm_format format, nmm_dtype dtype) {
     format.n = 1;
+    format.experts = 0;
     nmm_format_info info;
     TRY(nmm_format_describe(&format, &info));
     generator g = {0};
@@ -54,7 +55,8 @@ static nmm_status add_variants(const settings *s, nmm_context *device, const ben
         TRY(plan_once(device, &p, name, plan_flags(s)));
         TRY(use_weight(device, p.format, s->dtype));
     }
-    return NMM_OK;
+    moe_job no_rows = {.x.dtype = (int)s->dtype};
+    return s->experts ? device->backend->run_moe_step(device, &no_rows, MOE_GATHER, NULL) : NMM_OK;
 }
 
 static nmm_status compile_all(settings *s, nmm_context *device) {

@@ -138,5 +138,6 @@ const command cache_command = {
         "With NIBBLEMM_CACHE_DIR at that folder, the schemes run where there is no NVRTC. It\n"
         "gets the configs that the trees choose: for --shapes, or else for any shape. Only\n"
         "build takes options.\n",
-    .flags = (SHARED_FLAGS & ~(FLAG_DEVICE | FLAG_CSV)) | FLAG_TREES | FLAG_OUT | FLAG_FEATURES,
+    .flags = (SHARED_FLAGS & ~(FLAG_DEVICE | FLAG_CSV)) | FLAG_TREES | FLAG_OUT | FLAG_FEATURES |
+             FLAG_EXPERTS,
     .run = run_cache};

@@ -63,6 +63,7 @@ static nmm_status check(settings *s, nmm_context *device, table *out) {
                              .config = s->config,
                              .dtype = s->dtype,
                              .flags = plan_flags(s),
+                             .experts = s->experts,
                              .all = s->given & FLAG_ALL,
                              .shard = s->shard,
                              .shards = s->shards};
@@ -104,5 +105,6 @@ const command check_command = {
         "pattern such as 'wgmma-m128-*', and runs those configs alone; --config weights runs\n"
         "the operations on weights alone. --shape and --shapes replace the derived shapes.\n"
         "Trials draw features such as --batch-invariant; one that is named goes to them all.\n",
-    .flags = SHARED_FLAGS | FLAG_ALL | FLAG_SHARD | FLAG_NO_MARGINS | FLAG_TIMEOUT | FLAG_FEATURES,
+    .flags = SHARED_FLAGS | FLAG_ALL | FLAG_SHARD | FLAG_NO_MARGINS | FLAG_TIMEOUT | FLAG_FEATURES |
+             FLAG_EXPERTS,
     .run = run_check};

@@ -35,6 +35,7 @@ typedef uint64_t flag_set;
 #define FLAG_OUT FLAG(24)
 #define FLAG_TREES FLAG(25)
 #define FLAG_EXHAUSTIVE FLAG(26)
+#define FLAG_EXPERTS FLAG(27)
 #define SHARED_FLAGS                                                                               \
     (FLAG_SCHEME | FLAG_SHAPE | FLAG_SHAPES | FLAG_DEVICE | FLAG_ARCH | FLAG_DTYPE | FLAG_CONFIG | \
      FLAG_CSV)
@@ -50,7 +51,7 @@ typedef struct settings {
     const char *device, *arch, *config, *csv, *best_of, *out, *trees;
     nmm_dtype dtype;
     int shard, shards; /* `shard` counts from 0 */
-    int sample, seed, most_configs, most_leaves;
+    int experts, sample, seed, most_configs, most_leaves;
     double timeout, seconds, tolerance;
     char **words; /* the arguments that are no flags */
     int word_count;

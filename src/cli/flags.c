@@ -15,6 +15,7 @@ static const flag flags[] = {
      "such as w4a8 or nf4-g64; repeat it, or join names by commas"},
     {FLAG_SHAPE, "--shape", "MxNxK", "Y[M,N] = X[M,K] * W[N,K]^T; may be repeated"},
     {FLAG_SHAPES, "--shapes", "LIST", "llm, diffusion, or a file with M, N and K on each line"},
+    {FLAG_EXPERTS, "--experts", "COUNT", "W is a stack of that many, which share the M rows"},
     {FLAG_SAMPLE, "--sample", "COUNT", "that many generated shapes, spread over M, N and K"},
     {FLAG_SEED, "--seed", "NUMBER", "another sample"},
     {FLAG_DEVICE, "--device", "NAME", "cpu, cuda or cuda:N (default: a GPU if one is usable)"},
@@ -126,6 +127,7 @@ static nmm_status take_value(const flag *f, char *value, settings *s) {
     case FLAG_TIMEOUT: return read_amount(f, value, &s->timeout);
     case FLAG_SECONDS: return read_amount(f, value, &s->seconds);
     case FLAG_SAMPLE: return read_whole(f, value, 1, MAX_SAMPLE, &s->sample);
+    case FLAG_EXPERTS: return read_whole(f, value, 1, MAX_EXPERTS, &s->experts);
     case FLAG_SEED: return read_whole(f, value, 0, INT32_MAX, &s->seed);
     case FLAG_TOLERANCE: return read_amount(f, value, &s->tolerance);
     case FLAG_KEEP: return read_whole(f, value, 1, MAX_CONFIGS, &s->most_configs);

@@ -35,5 +35,5 @@ const command plan_command = {
         "Shows which config each scheme and shape gets, and why. Compiles and times nothing.\n\n"
         "--config all adds the other configs that suit the shape, and a pattern such as '*' lists\n"
         "all that match. The default schemes and shapes are those of bench.\n",
-    .flags = SHARED_FLAGS | FLAG_TREES | FLAG_FEATURES,
+    .flags = SHARED_FLAGS | FLAG_TREES | FLAG_FEATURES | FLAG_EXPERTS,
     .run = run_plan};

@@ -42,5 +42,5 @@ const command recipe_command = {
         "that src/cuda/kernels/contract.cuh explains. --config names another config than the\n"
         "chosen one. With --arch and no --device, it needs no GPU.\n",
     .flags = FLAG_SCHEME | FLAG_SHAPE | FLAG_DEVICE | FLAG_ARCH | FLAG_DTYPE | FLAG_CONFIG |
-             FLAG_TREES | FLAG_FEATURES,
+             FLAG_TREES | FLAG_FEATURES | FLAG_EXPERTS,
     .run = run_recipe};

@@ -44,5 +44,7 @@ nmm_status problem_at(const settings *s, const char *scheme, shape size, nmm_pro
         (nmm_problem){.x_dtype = s->dtype, .y_dtype = s->dtype, .min_m = size.m, .max_m = size.m};
     /* Models come in 16 bits, and so do their group scales. */
     nmm_dtype dense_dtype = s->dtype == NMM_F16 ? NMM_F16 : NMM_BF16;
-    return nmm_format_parse(scheme, size.n, size.k, dense_dtype, &wanted->format);
+    TRY(nmm_format_parse(scheme, size.n, size.k, dense_dtype, &wanted->format));
+    wanted->format.experts = s->experts;
+    return NMM_OK;
 }

@@ -50,6 +50,6 @@ const command tune_command = {
         "winner in the cache, where every later process finds it. A shape that has one is not\n"
         "timed again.\n\n"
         "--seconds limits each shape; 0 lifts the limit. It is 2.5, or none with --exhaustive.\n",
-    .flags =
-        (SHARED_FLAGS & ~FLAG_CONFIG) | FLAG_TREES | FLAG_EXHAUSTIVE | FLAG_SECONDS | FLAG_FEATURES,
+    .flags = (SHARED_FLAGS & ~FLAG_CONFIG) | FLAG_TREES | FLAG_EXHAUSTIVE | FLAG_SECONDS |
+             FLAG_FEATURES | FLAG_EXPERTS,
     .run = run_tune};

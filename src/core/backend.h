@@ -4,6 +4,7 @@
 
 #include "core/operands.h"
 #include "portable/activations.h"
+#include "portable/moe.h"
 #include "portable/weight_job.h"
 
 /* One way to run a problem. */
@@ -77,6 +78,8 @@ typedef struct backend {
 
     nmm_status (*run_rows_job)(nmm_context *context, const rows_job *job, void *stream);
     nmm_status (*run_weight_job)(nmm_context *context, const weight_job *job, void *stream);
+    nmm_status (*run_moe_step)(nmm_context *context, const moe_job *job, moe_step step,
+                               void *stream);
 
     /* Refuses, by `name`, memory that the device cannot reach. */
     nmm_status (*check_memory)(nmm_context *context, const char *name, const void *data);

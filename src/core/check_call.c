@@ -9,7 +9,8 @@ static nmm_status check_planned_weight(nmm_context *context, const problem *p,
     CHECK_RESERVED("weight", weight);
     CHECK_RESERVED("format", &weight->format);
     if (formats_equal(&weight->format, &p->format))
-        return check_bytes(context, "weight", weight->data, weight->bytes, (size_t)p->layout.bytes);
+        return check_bytes(context, "weight", weight->data, weight->bytes,
+                           (size_t)stack_bytes(&p->layout));
     char scheme[NMM_NAME_BYTES];
     format_name(&p->format, scheme);
     return REFUSE("weight: its format is not the plan's, which is %s [%" PRId64 ", %" PRId64
@@ -59,6 +60,10 @@ nmm_status add_operand_flags(const nmm_call *call, uint32_t *flags) {
 static nmm_status refuse_unwanted(const problem *p, const operand_rule *rule) {
     if (rule->occasion == WITH_X_CODES)
         return REFUSE("%s: they go with codes, but x is %s", rule->name, dtype_name(p->x_dtype));
+    if (rule->occasion == WITH_STACK)
+        return REFUSE("%s: they go with a stack, but the weight is none", rule->name);
+    if (rule->occasion == IF_SCALED_BY_ROWS && p->layout.experts)
+        return REFUSE("%s: a product with a stack takes none", rule->name);
     if (rule->occasion == IF_SCALED_BY_ROWS)
         return REFUSE("%s: the weight has a scale for each group, not each row", rule->name);
     return REFUSE("%s: the plan was made without its flag, 0x%x", rule->name, rule->feature.flag);
@@ -69,14 +74,14 @@ static nmm_status check_operand(nmm_context *context, const problem *p, int role
     const operand_rule *rule = &operand_rules[role];
     if (!given->data && !needs_operand(p, role)) return NMM_OK;
     if (!takes_operand(p, role)) return refuse_unwanted(p, rule);
-    bool as_the_weights = rule->occasion == IF_SCALED_BY_ROWS;
-    array_rule must = {rule->name, as_the_weights ? DTYPE_SET(p->format.scale_dtype) : FLOAT_DTYPES,
+    nmm_dtype only = rule->occasion == IF_SCALED_BY_ROWS ? p->format.scale_dtype : rule->dtype;
+    array_rule must = {rule->name, only ? DTYPE_SET(only) : FLOAT_DTYPES,
                        .rows = axis_size(rule->rows, p, o->x.rows),
                        .cols = axis_size(rule->cols, p, o->x.rows)};
-    must.vector = rule->rows == AXIS_ONE || must.cols == 1;
+    must.vector = (rule->rows != AXIS_M && must.rows == 1) || must.cols == 1;
     view *v = &o->by_role[role];
     TRY(check_array(context, given, must, v));
-    if (!as_the_weights || v->col_stride == 1) return NMM_OK;
+    if (!only || v->col_stride == 1) return NMM_OK;
     return REFUSE("%s: the stride is %" PRId64 "; they must be adjacent", rule->name,
                   v->col_stride);
 }

@@ -19,12 +19,12 @@ nmm_status check_weight(nmm_context *context, const char *name, const nmm_weight
                         layout *l) {
     if (!weight) return REFUSE("%s is NULL", name);
     CHECK_RESERVED(name, weight);
-    TRY(format_layout(&weight->format, l));
+    TRY(lone_layout(name, &weight->format, l));
     return check_bytes(context, name, weight->data, weight->bytes, (size_t)l->bytes);
 }
 
 view packed_view(const void *packed, const layout *l) {
-    return dense_view(packed, NMM_U8, 1, l->bytes);
+    return dense_view(packed, NMM_U8, 1, stack_bytes(l));
 }
 
 uint32_t x_code_dtypes(const layout *l) {
@@ -55,6 +55,8 @@ nmm_status check_problem(const nmm_problem *given, const nmm_plan_options *optio
     uint32_t unknown = p->operation.flags & ~feature_flags();
     if (unknown) return REFUSE("options: flags 0x%x are unknown", unknown);
     TRY(format_layout(&p->format, &p->layout));
+    if (p->layout.experts && operation_has(p->operation, NMM_WITH_RESIDUAL))
+        return REFUSE("residual: a product with a stack takes none");
     p->y_cols = p->format.n;
     TRY(check_dtype("x", p->x_dtype, FLOAT_DTYPES | x_code_dtypes(&p->layout)));
     TRY(check_dtype("y", p->y_dtype, FLOAT_DTYPES));

@@ -10,34 +10,44 @@
 #include "portable/view.h"
 
 /* What an operand's rows or columns follow. */
-typedef enum operand_axis { AXIS_ONE, AXIS_M, AXIS_N, AXIS_Y_COLS, AXIS_X_SCALES } operand_axis;
+typedef enum operand_axis {
+    AXIS_ONE,
+    AXIS_M,
+    AXIS_N,
+    AXIS_Y_COLS,
+    AXIS_X_SCALES,
+    AXIS_EXPERTS
+} operand_axis;
 
 typedef enum occasion {
     IF_WANTED,         /* in any call; kernels look for it at run time */
     IF_SCALED_BY_ROWS, /* optional, in place of a weight's own: adjacent, and in their dtype */
     WITH_X_CODES,      /* there if X is codes, and only then */
+    WITH_STACK,        /* there if the weight is a stack, and only then */
     WITH_FEATURE       /* there if the operation has `feature`, and only then */
 } occasion;
 
-/* Each is floating point, and is only read. */
+/* Each is only read. */
 typedef struct operand_rule {
     const char *name;
     operand_axis rows, cols;
     occasion occasion;
     bool may_be_y; /* the very same array; it overlaps Y in no other way */
     feature feature;
-    size_t member; /* its offset in nmm_call, if it has a place there */
+    size_t member;   /* its offset in nmm_call, if it has a place there */
+    nmm_dtype dtype; /* its only one, with adjacent elements; none for any floating-point type */
 } operand_rule;
 
 static const operand_rule operand_rules[] = {
     [NMM_X_SCALES] = {"x_scales", AXIS_M, AXIS_X_SCALES, WITH_X_CODES,
                       .member = offsetof(nmm_call, x_scales)},
-    [NMM_BIAS] = {"bias", AXIS_ONE, AXIS_N, IF_WANTED, .member = offsetof(nmm_call, bias)},
+    [NMM_BIAS] = {"bias", AXIS_EXPERTS, AXIS_N, IF_WANTED, .member = offsetof(nmm_call, bias)},
     [NMM_ROW_SCALES] = {"row_scales", AXIS_ONE, AXIS_N, IF_SCALED_BY_ROWS,
                         .member = offsetof(nmm_call, row_scales)},
     [NMM_RESIDUAL] = {"residual", AXIS_M, AXIS_Y_COLS, WITH_FEATURE, .may_be_y = true,
                       .feature = {NMM_WITH_RESIDUAL, "residual", "residual", "--residual",
                                   "add a residual to Y"}},
+    [NMM_ENDS] = {"ends", AXIS_ONE, AXIS_EXPERTS, WITH_STACK, .dtype = NMM_I32},
 };
 
 /* The length of an array that roles index. */
@@ -58,6 +68,7 @@ typedef struct operands {
     const uint8_t *weight;
     view x, y;
     view by_role[ROLES]; /* with no data where it is absent */
+    bool leaves_rest;    /* rows that no expert has are never read, and so need no zeros */
     uint8_t *workspace;
     void *stream;
 } operands;

@@ -1,6 +1,15 @@
 #include "core/problem.h"
 
 #include <inttypes.h>
+#include <math.h>
+
+workload workload_of(const problem *p) {
+    double experts = p->layout.experts, m = (double)p->m;
+    if (experts <= 1 || m < 1) return (workload){1, p->m};
+    double busy = experts * (1 - pow(1 - 1 / experts, m)), mean = m / busy;
+    int64_t two_deviations_more = (int64_t)ceil(mean + 2 * sqrt(mean));
+    return (workload){larger(llround(busy), 1), smaller(two_deviations_more, p->m)};
+}
 
 bool problems_equal(const problem *a, const problem *b) {
     return a->x_dtype == b->x_dtype && a->y_dtype == b->y_dtype && a->aligned_x == b->aligned_x &&
@@ -13,6 +22,7 @@ void append_problem(text *t, const problem *p) {
     append(t, "%s %" PRId64 "x%" PRId64 "x%" PRId64 ", x %s, y %s, scales %s%s", scheme,
            m_bucket(p->m), p->format.n, p->format.k, dtype_name(p->x_dtype), dtype_name(p->y_dtype),
            dtype_name(p->format.scale_dtype), p->format.has_perm ? ", permuted" : "");
+    if (p->layout.experts) append(t, ", %d experts", p->layout.experts);
     append_operation(t, p->operation);
 }
 

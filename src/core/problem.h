@@ -33,6 +33,14 @@ static inline bool has_fixed_order(const problem *p) {
     return operation_has(p->operation, NMM_BATCH_INVARIANT) && !exact;
 }
 
+/* What a config is chosen for. A stack's routing is unknown, so this takes it to be random. */
+typedef struct workload {
+    int64_t weights; /* that get any rows */
+    int64_t m;       /* the rows of each; few get more */
+} workload;
+
+workload workload_of(const problem *p);
+
 /* Whether one's kernels serve the other. M does not count. */
 bool problems_equal(const problem *a, const problem *b);
 /* Names all that sways the choice of a config, with the bucket of M. */

@@ -92,6 +92,7 @@ const backend cpu_backend = {
     .time_batches = cpu_time_batches,
     .run_rows_job = cpu_run_rows_job,
     .run_weight_job = cpu_run_weight_job,
+    .run_moe_step = cpu_run_moe_step,
     .check_memory = cpu_check_memory,
     .allocate = cpu_allocate,
     .release = cpu_release,

@@ -23,31 +23,31 @@ void cpu_list_configs(nmm_context *context, const problem *p, config_list *list)
                   {SMALL_PANEL_M, BLOCK_COLS}};
     /* Each pass decodes the weight afresh, which costs little only for integers. */
     int most_stream_m = multiplies_integers(&p->layout) ? 2 * STREAM_M : STREAM_M;
+    int64_t m = workload_of(p).m;
     list->count = 0;
     for (int i = 0; i < COUNT_OF(stream_ns); i++) {
         add_config(list, "stream",
                    (config){.tile_m = STREAM_M,
                             .tile_n = stream_ns[i],
                             .tile_k = BLOCK_COLS,
-                            .suits_m = p->m <= most_stream_m,
+                            .suits_m = m <= most_stream_m,
                             .variant = VARIANT_STREAM});
     }
     int col_bytes = kernels_of(context)->find_tile_kernels(&p->layout).panel_col_bytes;
     for (int i = 0; i < COUNT_OF(panels); i++) {
         if (panels[i].cols * col_bytes > MAX_PANEL_BYTES) continue;
-        add_config(
-            list, "panel",
-            (config){.tile_m = panels[i].m,
-                     .tile_n = BLOCK_ROWS,
-                     .tile_k = panels[i].cols,
-                     .suits_m = p->m > (panels[i].m < MAX_PANEL_M ? panels[i].m : STREAM_M / 2),
-                     .variant = VARIANT_PANELS});
+        add_config(list, "panel",
+                   (config){.tile_m = panels[i].m,
+                            .tile_n = BLOCK_ROWS,
+                            .tile_k = panels[i].cols,
+                            .suits_m = m > (panels[i].m < MAX_PANEL_M ? panels[i].m : STREAM_M / 2),
+                            .variant = VARIANT_PANELS});
     }
 }
 
 int cpu_default_config(nmm_context *context, const problem *p, const config_list *list) {
     (void)context;
-    int variant = p->m <= STREAM_M ? VARIANT_STREAM : VARIANT_PANELS, index = 0;
+    int variant = workload_of(p).m <= STREAM_M ? VARIANT_STREAM : VARIANT_PANELS, index = 0;
     while (list->items[index].variant != variant) index++;
     return index;
 }

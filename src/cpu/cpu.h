@@ -17,6 +17,7 @@ const kernel_set *kernels_of(const nmm_context *context);
 void cpu_describe(nmm_context *context, nmm_device_info *info);
 nmm_status cpu_run_rows_job(nmm_context *context, const rows_job *job, void *stream);
 nmm_status cpu_run_weight_job(nmm_context *context, const weight_job *job, void *stream);
+nmm_status cpu_run_moe_step(nmm_context *context, const moe_job *job, moe_step step, void *stream);
 
 /* config.variant */
 enum { VARIANT_STREAM, VARIANT_PANELS };

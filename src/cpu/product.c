@@ -116,10 +116,12 @@ static product slab_product(const kernel *k, const operands *o, int64_t first, i
     return p;
 }
 
-nmm_status cpu_launch(nmm_context *context, const kernel *k, const operands *o) {
+/* Rows `first` to `end` of the operands, by one weight. */
+static nmm_status multiply_rows(nmm_context *context, const kernel *k, const operands *o,
+                                int64_t first, int64_t end) {
     const layout *l = &k->problem.layout;
-    for (int64_t first = 0; first < o->x.rows; first += SLAB_ROWS) {
-        int64_t rows = smaller(SLAB_ROWS, o->x.rows - first);
+    for (; first < end; first += SLAB_ROWS) {
+        int64_t rows = smaller(SLAB_ROWS, end - first);
         int64_t work = l->row_blocks * BLOCK_ROWS * l->k * ceil_div(rows, 2);
         int64_t workers = ceil_div(work, WORKER_WEIGHTS);
         if (workers > 1) workers = smaller(workers, parallel_threads(context));
@@ -132,5 +134,23 @@ nmm_status cpu_launch(nmm_context *context, const kernel *k, const operands *o) 
         workers = smaller(workers, larger(items, s.prepare_items));
         TRY(parallel_run(context, (int)workers, s.prepare_items + items, run_item, &s));
     }
+    return NMM_OK;
+}
+
+nmm_status cpu_launch(nmm_context *context, const kernel *k, const operands *o) {
+    const layout *l = &k->problem.layout;
+    if (!l->experts) return multiply_rows(context, k, o, 0, o->x.rows);
+    const int32_t *ends = (const int32_t *)o->by_role[NMM_ENDS].data;
+    int64_t done = 0;
+    for (int e = 0; e < l->experts; e++) {
+        int64_t end = smaller(larger(ends[e], done), o->x.rows);
+        operands own = *o;
+        own.weight += e * l->bytes;
+        own.by_role[NMM_BIAS] = slab_of(o->by_role[NMM_BIAS], e, 1);
+        TRY(multiply_rows(context, k, &own, done, end));
+        done = end;
+    }
+    for (; done < o->y.rows && !o->leaves_rest; done++)
+        memset(view_address(&o->y, done, 0), 0, (size_t)(o->y.cols * dtype_bits(o->y.dtype) / 8));
     return NMM_OK;
 }

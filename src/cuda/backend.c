@@ -147,6 +147,7 @@ const backend cuda_backend = {
     .is_capturing = gpu_is_capturing,
     .run_rows_job = gpu_run_rows_job,
     .run_weight_job = gpu_run_weight_job,
+    .run_moe_step = gpu_run_moe_step,
     .check_memory = gpu_check_memory,
     .allocate = gpu_allocate,
     .release = gpu_release,

@@ -59,13 +59,18 @@ static bool path_applies(const target *t, const problem *p, kernel_path path) {
     return path == PATH_WGMMA || (path == PATH_MMA && mma_dtype_of(t, p) != DTYPE_E4M3);
 }
 
+static int64_t typical_tiles(const problem *p, const geometry *g) {
+    workload w = workload_of(p);
+    return w.weights * ceil_div(w.m, g->tiling.m) * ceil_div(p->layout.row_blocks, g->tile_blocks);
+}
+
 static bool suits(const target *t, const problem *p, const geometry *g) {
-    int64_t tile_m = g->tiling.m, m_tiles = ceil_div(p->m, tile_m);
-    int64_t tiles = m_tiles * ceil_div(p->layout.row_blocks, g->tile_blocks);
+    int64_t m = workload_of(p).m, tile_m = g->tiling.m, m_tiles = ceil_div(m, tile_m);
+    int64_t tiles = typical_tiles(p, g);
     bool crowded = tiles * g->split_k > 4 * (int64_t)t->sms;
     if (g->split_k > 1 && (crowded || p->layout.col_blocks < g->split_k * (int64_t)g->stage_blocks))
         return false;
-    if (tile_m >= 2 * larger(p->m, 8)) return false;
+    if (tile_m >= 2 * larger(m, 8)) return false;
     if (m_tiles == 1 || tile_m >= 128) return true;
     /* Short tiles decode each weight more often, which pays only where tall ones are too few. */
     return tile_m >= 64 ? !crowded || !is_hopper(t) : tiles <= 2 * (int64_t)t->sms && m_tiles <= 10;
@@ -76,6 +81,8 @@ static void add_config(const target *t, const problem *p, int row, int split_k, 
     static const char *const paths[] = {"wgmma", "mma", "async"};
     geometry g;
     if (has_fixed_order(p) && !keeps_order(t, p, tiling_at(row), split_k)) return;
+    /* The second kernel of such a split would not know a row's expert. */
+    if (p->layout.experts && split_k > 1 && tiling_at(row)->path == PATH_AMPERE) return;
     if (list->count == MAX_CONFIGS ||
         !fit_geometry(t, p, *tiling_at(row), split_k, register_table, &g))
         return;
@@ -127,7 +134,7 @@ static double estimate_cycles(const target *t, const problem *p, const geometry 
     /* Work of different kinds overlaps only as far as several warpgroups share the SM. */
     double slowest = fmax(fmax(multiply, decode), load), all = multiply + decode + load;
     double block = slowest + (all - slowest) / (s->warpgroups_n * s->warpgroups_k * s->ctas + 1);
-    int64_t tiles = ceil_div(p->m, s->m) * ceil_div(l->row_blocks, g->tile_blocks) * g->split_k;
+    int64_t tiles = typical_tiles(p, g) * g->split_k;
     int64_t waves = ceil_div(tiles, t->sms);
     /* A warpgroup that scales its sums waits for each block, unless another fills the time. */
     if (s->path == PATH_WGMMA && g->scales_sums)

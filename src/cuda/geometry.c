@@ -8,6 +8,7 @@
 #define WORKING_REGISTERS 24 /* addresses and counters */
 #define DECODER_REGISTERS 4
 #define TURN_REGISTERS 4
+#define ROUTING_REGISTERS 6 /* a tile's expert and rows, which no index gives cheaply */
 #define FEWEST_STAGES 2
 #define THREADS_PER_SM 1536 /* what every card has */
 
@@ -66,7 +67,9 @@ static int registers_needed(const problem *p, const geometry *g) {
     int turns = g->range_turns > 1 && !g->a_from_smem ? TURN_REGISTERS : 0;
     if (turns && s->warpgroups_k > 1)
         turns += s->m / 4; /* loads of the join and of the turn overlap */
-    return sums + decoding + side_values + table + block_scales + turns + WORKING_REGISTERS;
+    int routing = l->experts ? ROUTING_REGISTERS : 0;
+    return sums + decoding + side_values + table + block_scales + turns + routing +
+           WORKING_REGISTERS;
 }
 
 /* Each quarter of an SM has 512 registers for a lane, and hands them out in eights. */
@@ -118,7 +121,9 @@ static bool fit_shared_memory(const target *t, const layout *l, int k_blocks_per
                                    SWIZZLE_ALIGNMENT);
     g->inbox_bytes =
         g->writer == WRITE_CLUSTER ? (g->split_k - 1) * g->owned_acc_fragments * g->slot_bytes : 0;
-    int room = t->shared_per_sm / s->ctas - SHARED_RESERVE - g->ring_at - g->inbox_bytes;
+    g->schedule_bytes = l->experts * SCHEDULE_BYTES_PER_EXPERT;
+    int room = t->shared_per_sm / s->ctas - SHARED_RESERVE - g->ring_at - g->inbox_bytes -
+               g->schedule_bytes;
     g->stages = (int)smaller(room / g->stage_bytes, MAX_STAGES);
     return g->stages >= FEWEST_STAGES + (s->path == PATH_WGMMA);
 }

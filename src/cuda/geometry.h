@@ -44,8 +44,9 @@ typedef struct geometry {
     int consumer_registers,
         helper_registers; /* once the helpers have lent theirs; 0 if they don't */
     int tile_blocks, stage_blocks, stage_swizzle_tiles, owned_acc_fragments;
-    int join_at, slot_bytes, ring_at, stage_bytes, inbox_bytes, stages; /* of shared memory */
-    bool feeds_x;                                                       /* see fit_row_feeder() */
+    int join_at, slot_bytes, ring_at, stage_bytes, inbox_bytes, schedule_bytes,
+        stages;   /* of shared memory */
+    bool feeds_x; /* see fit_row_feeder() */
 } geometry;
 
 /* The type that X has when it is multiplied. */

@@ -9,11 +9,16 @@
 #define REDUCE_THREADS 128
 #define MAX_GRID_Y 65535
 
+static routing routing_of(const layout *l, const operands *o) {
+    return (routing){(const int32_t *)o->by_role[NMM_ENDS].data, l->bytes, l->experts};
+}
+
 /* Runs the activation pass, and puts its results in place of X and its scales. */
 static nmm_status run_pass(const gpu *g, const kernel *k, const workspace_map *map,
                            rows_timing timing, operands *o) {
     const problem *p = &k->problem;
     rows_job job = activation_steps(&p->format, &p->layout, o->weight);
+    job.routing = routing_of(&p->layout, o);
     job.from = o->x;
     job.to = o->x =
         dense_view(o->workspace + map->x, k->geometry.mma_dtype, o->x.rows, map->x_cols);
@@ -69,8 +74,8 @@ static product_arguments arguments_for(const kernel *k, const schedule *s, const
     const geometry *g = &k->geometry;
     int alignment = has_fixed_order(&k->problem) ? RANGE_ALIGNMENT : g->k_blocks_per_warpgroup;
     product_arguments p = {
-        .weight = {o->weight, row_scales_of(o, l).data, o->weight + l->max_scale_exponents_at},
-        .table = (const float *)(o->weight + l->table_at),
+        .weight = {o->weight, row_scales_of(o, l).data, o->weight + l->max_scale_exponents_at,
+                   (const float *)(o->weight + l->table_at)},
         .x = as_bytes(o->x),
         .y = o->y,
         .m = (int)o->x.rows,
@@ -89,6 +94,12 @@ static product_arguments arguments_for(const kernel *k, const schedule *s, const
                      2 * o->y.row_stride < MAX_MAP_STRIDE,
         .y_takes_pairs = (uintptr_t)o->y.data % 4 == 0 && o->y.row_stride % 2 == 0 && l->n % 2 == 0,
     };
+    if (l->experts) {
+        p.routing = routing_of(l, o);
+        p.tiles_across = divisor_of(ceil_div(l->row_blocks, g->tile_blocks));
+        p.schedule_at = g->ring_at + g->stages * g->stage_bytes + g->inbox_bytes;
+        p.zeroes_rest = !o->leaves_rest;
+    }
     EACH_ROLE(role) p.by_role[role] = as_side_array(&o->by_role[role]);
     return p;
 }

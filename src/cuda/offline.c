@@ -53,6 +53,13 @@ static nmm_status run_weight_job(nmm_context *context, const weight_job *job, vo
     return cpu_backend.run_weight_job(cpu_of(context), job, stream);
 }
 
+static nmm_status run_moe_step(nmm_context *context, const moe_job *job, moe_step step,
+                               void *stream) {
+    void *function;
+    TRY(load_moe_step(context, job, step, &function));
+    return cpu_backend.run_moe_step(cpu_of(context), job, step, stream);
+}
+
 static nmm_status refuse_launch(nmm_context *context, const kernel *k, const operands *o) {
     (void)context, (void)k, (void)o;
     return FAIL(NMM_UNAVAILABLE, "this context only compiles");
@@ -77,6 +84,7 @@ static void assemble_backend(void) {
     b->launch = refuse_launch;
     b->run_rows_job = run_rows_job;
     b->run_weight_job = run_weight_job;
+    b->run_moe_step = run_moe_step;
 }
 
 const backend *gpu_offline_backend(void) {

@@ -23,6 +23,7 @@ rows_kind pass_kind(const problem *p, int mma_dtype) {
         .hadamard = floats ? p->format.hadamard : 0,
         .gathers = floats && p->format.has_perm,
         .block_scales = floats && x_scale_cols(&p->layout) > 1,
+        .by_expert = floats && p->layout.experts && (p->format.has_perm || p->format.has_x_scale),
     };
 }
 
@@ -43,7 +44,7 @@ static nmm_status load_product(nmm_context *context, const problem *p, const geo
 static nmm_status load_fed_product(nmm_context *context, kernel *k) {
     const problem *p = &k->problem;
     geometry g = k->geometry;
-    if (k->always_passes || dense_rows_are_aligned(p->x_dtype, p->format.k) ||
+    if (k->always_passes || p->layout.experts || dense_rows_are_aligned(p->x_dtype, p->format.k) ||
         p->format.k % FED_COLS || !fit_row_feeder(p, &g))
         return NMM_OK;
     nmm_status status = load_product(context, p, &g, &k->fed_product);
@@ -87,7 +88,8 @@ static int64_t partial_sums(const kernel *k, int64_t m) {
     const layout *l = &k->problem.layout;
     if (k->reduce_split_k) return m * l->n * g->split_k;
     if (g->range_turns == 1) return 0;
-    int64_t tiles = ceil_div(m, g->tiling.m) * ceil_div(l->row_blocks, g->tile_blocks);
+    int64_t tiles =
+        (ceil_div(m, g->tiling.m) + l->experts) * ceil_div(l->row_blocks, g->tile_blocks);
     int64_t ctas = smaller(tiles, (int64_t)k->sms * g->tiling.ctas);
     return ctas * g->tiling.m * g->tile_blocks * BLOCK_ROWS;
 }

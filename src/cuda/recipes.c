@@ -53,6 +53,7 @@ void product_recipe(const target *t, const problem *p, const geometry *g,
         {"SCALES_IN_BLOCK", l->scales_in_block},
         {"ZEROS_IN_BLOCK", l->zeros_in_block},
         {"BLOCK_BYTES", l->block_bytes},
+        {"TABLE_BY_EXPERT", l->experts && l->table_floats && !family_of(p->format.family)->table},
         {"MMA_DTYPE", g->mma_dtype},
         {"Y_DTYPE", (int)p->y_dtype},
         {"W_SCALE_IN_EPILOGUE", !l->group},
@@ -87,7 +88,7 @@ void product_recipe(const target *t, const problem *p, const geometry *g,
                                            "e4m3",   "table_shared", "table_registers"};
     static const char *const writers[] = {"direct", "tma", "cluster", "partial"};
     const char *const parts[][3] = {
-        {"SCHEDULER", "schedule", "dense"},
+        {"SCHEDULER", "schedule", l->experts ? "experts" : "dense"},
         {"LOADER", "load", g->tiling.path == PATH_AMPERE ? "async" : "tma"},
         {"FEEDER", "feed", g->feeds_x ? "rows" : "scales"},
         {"DECODER", "decode", decoders[g->decoder]},
@@ -110,6 +111,7 @@ void rows_recipe(const target *t, const rows_kind *kind, char recipe[RECIPE_BYTE
         {"X_CODES", kind->x_codes},       {"CODE_FORM", kind->code_form},
         {"HADAMARD", kind->hadamard},     {"GATHERS", kind->gathers},
         {"SCATTERS", kind->scatters},     {"BLOCK_SCALES", kind->block_scales},
+        {"BY_EXPERT", kind->by_expert},
     };
     text r = start_recipe(t, constants, COUNT_OF(constants), recipe);
     append(&r, "#include \"cuda/kernels/rows.cu\"\n");
@@ -123,4 +125,9 @@ void weight_job_recipe(const target *t, const weight_job *job, char recipe[RECIP
     };
     text r = start_recipe(t, constants, COUNT_OF(constants), recipe);
     append(&r, "#include \"cuda/kernels/weights.cu\"\n");
+}
+
+void moe_recipe(const target *t, int dtype, char recipe[RECIPE_BYTES]) {
+    text r = start_recipe(t, &(constant){"MOE_DTYPE", dtype}, 1, recipe);
+    append(&r, "#include \"cuda/kernels/moe.cu\"\n");
 }

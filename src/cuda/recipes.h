@@ -10,12 +10,13 @@
 /* What is fixed when the activation pass is compiled. */
 typedef struct rows_kind {
     int from_dtype, to_dtype, x_codes, code_form, hadamard;
-    bool gathers, scatters, block_scales;
+    bool gathers, scatters, block_scales, by_expert;
 } rows_kind;
 
 void product_recipe(const target *t, const problem *p, const geometry *g,
                     char recipe[RECIPE_BYTES]);
 void rows_recipe(const target *t, const rows_kind *kind, char recipe[RECIPE_BYTES]);
 void weight_job_recipe(const target *t, const weight_job *job, char recipe[RECIPE_BYTES]);
+void moe_recipe(const target *t, int dtype, char recipe[RECIPE_BYTES]);
 
 #endif

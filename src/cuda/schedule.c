@@ -48,7 +48,7 @@ static void pace_weights(const kernel *k, int64_t prefetch_kib, schedule *s) {
 /* CTAs that start beside the activation pass would pair up on the SMs that it leaves free. Where
  * each can have an SM, they ask for too much memory to share one. Larger clusters need to share. */
 static int shared_bytes_for(const target *t, const geometry *g, const schedule *s) {
-    int needed = g->ring_at + g->stages * g->stage_bytes + g->inbox_bytes;
+    int needed = g->ring_at + g->stages * g->stage_bytes + g->inbox_bytes + g->schedule_bytes;
     bool spreads = s->passes && overlaps_launches(t) && g->split_k <= 2 &&
                    s->tiles.walkers * g->split_k <= t->sms;
     return (int)larger(needed, spreads ? t->shared_per_sm / 2 : 0);
@@ -57,7 +57,9 @@ static int shared_bytes_for(const target *t, const geometry *g, const schedule *
 schedule make_schedule(const target *t, const kernel *k, const view *x) {
     const layout *l = &k->problem.layout;
     const geometry *g = &k->geometry;
-    schedule s = {.tiles = share_tiles(t, l, g, x->rows), .stages = g->stages};
+    schedule s = {.tiles = l->experts ? share_stack_tiles(t, k->problem, g, x->rows)
+                                      : share_tiles(t, l, g, x->rows),
+                  .stages = g->stages};
     s.feeds_x = feeds_x(k, &s.tiles, x);
     s.passes = k->always_passes || !(s.feeds_x || view_is_aligned(x));
     s.shared_bytes = shared_bytes_for(t, g, &s);

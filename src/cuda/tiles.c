@@ -56,3 +56,14 @@ tile_shares share_tiles(const target *t, const layout *l, const geometry *g, int
     }
     return (tile_shares){order_of(m_tiles, height, c, s->strips), walkers};
 }
+
+tile_shares share_stack_tiles(const target *t, problem p, const geometry *g, int64_t m) {
+    const tiling *s = &g->tiling;
+    p.m = m;
+    workload w = workload_of(&p);
+    int64_t across = ceil_div(p.layout.row_blocks, g->tile_blocks);
+    int64_t most_m_tiles = (m + smaller(p.layout.experts, m) * (s->m - 1)) / s->m;
+    columns typical = {w.weights * across, s->warpgroups_n, 0};
+    return (tile_shares){order_of(ceil_div(w.m, s->m), 1, typical, s->strips),
+                         most_walkers(t, &p.layout, g, most_m_tiles * across, 1)};
+}

@@ -10,5 +10,7 @@ typedef struct tile_shares {
 } tile_shares;
 
 tile_shares share_tiles(const target *t, const layout *l, const geometry *g, int64_t m);
+/* The kernel makes its own order from the routing. This one is typical, to pace the loads by. */
+tile_shares share_stack_tiles(const target *t, problem p, const geometry *g, int64_t m);
 
 #endif

@@ -94,6 +94,8 @@ static nmm_status check_format(const nmm_format *f) {
         return REFUSE("format: the weight is [%" PRId64 ", %" PRId64
                       "]; N and K must be from 1 to %" PRId64,
                       f->n, f->k, MAX_DIMENSION);
+    if (f->experts < 0 || f->experts > MAX_EXPERTS)
+        return REFUSE("format: it has %d experts; the most is %d", f->experts, MAX_EXPERTS);
     TRY(check_dtype("scale_dtype", f->scale_dtype, FLOAT_DTYPES));
     TRY(check_suffixes(f, kind));
     if (kind->x_codes && kind->values == VALUES_UNIFORM && !f->group && f->k > MAX_INTEGER_SUM_K)
@@ -143,13 +145,19 @@ nmm_status format_layout(const nmm_format *format, layout *l) {
         .block_groups = group ? (int)ceil_div(BLOCK_COLS, group) : 0,
         .has_zeros = format->has_zeros != 0,
         .table_floats = table_floats,
+        .experts = format->experts,
     };
     place_sections(format, l);
     return NMM_OK;
 }
 
+nmm_status lone_layout(const char *name, const nmm_format *format, layout *l) {
+    TRY(format_layout(format, l));
+    return l->experts ? REFUSE("%s: it is a stack; give one expert at a time", name) : NMM_OK;
+}
+
 bool formats_equal(const nmm_format *a, const nmm_format *b) {
-    return a->n == b->n && a->k == b->k && a->family == b->family &&
+    return a->n == b->n && a->k == b->k && a->family == b->family && a->experts == b->experts &&
            a->scale_dtype == b->scale_dtype && a->group == b->group &&
            !a->has_zeros == !b->has_zeros && a->hadamard == b->hadamard &&
            !a->has_perm == !b->has_perm && !a->has_x_scale == !b->has_x_scale;
@@ -186,7 +194,7 @@ nmm_status nmm_format_describe(const nmm_format *format, nmm_format_info *info) 
     *info = (nmm_format_info){.bits = l.bits,
                               .x_code_dtype = (nmm_dtype)l.x_codes,
                               .x_scale_cols = x_scale_cols(&l),
-                              .packed_bytes = (size_t)l.bytes,
+                              .packed_bytes = (size_t)stack_bytes(&l),
                               .plain = plain_shapes(format, &l)};
     format_name(format, info->scheme);
     return NMM_OK;

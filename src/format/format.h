@@ -30,6 +30,8 @@ const family *family_of(nmm_family id);
 nmm_status parse_scheme(const char *scheme, nmm_format *format);
 /* Checks a format, and works out its layout. */
 nmm_status format_layout(const nmm_format *format, layout *l);
+/* The same, for a call that takes no stack. */
+nmm_status lone_layout(const char *name, const nmm_format *format, layout *l);
 /* For formats that passed that check: */
 void format_name(const nmm_format *format, char name[NMM_NAME_BYTES]);
 bool formats_equal(const nmm_format *a, const nmm_format *b);

@@ -162,8 +162,8 @@ nmm_status nmm_linear_workspace(nmm_context *context, const nmm_call *call,
     return NMM_OK;
 }
 
-nmm_status nmm_linear(nmm_context *context, const nmm_call *call, const nmm_plan_options *options) {
-    CHECK_GIVEN(context);
+nmm_status run_linear(nmm_context *context, const nmm_call *call, const nmm_plan_options *options,
+                      bool leaves_rest) {
     nmm_plan_options all;
     operands o;
     TRY(read_options(call, options, &all));
@@ -176,6 +176,7 @@ nmm_status nmm_linear(nmm_context *context, const nmm_call *call, const nmm_plan
     TRY(find_entry(context, call, &all, &e));
     const nmm_plan *plan = (call->workspace ? fitting_entry(e, call, all.config) : e)->plan;
     TRY(check_call(context, &plan->problem, call, &o));
+    o.leaves_rest = leaves_rest;
     const backend *b = context->backend;
     const kernel *k = plan->step[0].kernel;
     size_t needed = b->workspace_bytes(k, o.x.rows);
@@ -189,4 +190,9 @@ nmm_status nmm_linear(nmm_context *context, const nmm_call *call, const nmm_plan
     nmm_status status = b->launch(context, k, &o);
     b->give_back(context, borrowed, o.stream);
     return status;
+}
+
+nmm_status nmm_linear(nmm_context *context, const nmm_call *call, const nmm_plan_options *options) {
+    CHECK_GIVEN(context);
+    return run_linear(context, call, options, false);
 }

@@ -6,6 +6,13 @@
 
 #define X_SCALE_COLS 128 /* columns under one activation scale, where a row has several */
 
+/* Which rows of X each expert of a stack has: see NMM_ENDS. */
+typedef struct routing {
+    const int32_t *ends;
+    int64_t expert_bytes;
+    int experts;
+} routing;
+
 /* Each row of `from` is gathered, rotated and quantized into `to`; each step is optional.
  *
  * The rotation is the butterflies (a, b) -> (a + b, a - b) at distances 1, 2, 4, ... in that order,
@@ -19,6 +26,8 @@ typedef struct rows_job {
     const float *fixed_scale; /* replaces the scale that the row's values would get */
     int hadamard;             /* 0 for none */
     int x_codes;              /* 0, or the dtype to quantize to; int4 may be written as int8 */
+    routing
+        routing; /* on a GPU, `gather` and `fixed_scale` may be those of a stack's first expert */
 } rows_job;
 
 PORTABLE float hadamard_factor(int size) { return 1.0F / sqrtf((float)size); }

@@ -17,6 +17,8 @@
 
 #define PACKED_VERSION 3
 
+#define MAX_EXPERTS 1024
+
 #define BLOCK_ROWS 64
 #define BLOCK_COLS 128
 #define CHUNK_COLS 32
@@ -54,8 +56,10 @@ typedef struct layout {
     /* X's scales. */
     int x_codes; /* the dtype that X is quantized to; 0 if it is not, and then it has no scales */
     int x_group; /* columns that share a scale; 0 for the whole row */
-
+    int experts; /* of a stack, which is that many such layouts in a row; 0 for a lone weight */
 } layout;
+
+PORTABLE int64_t stack_bytes(const layout *l) { return larger(l->experts, 1) * l->bytes; }
 
 /* A GPU multiplies group scales into 16-bit operands, and to keep those in range it must know each
  * row's largest. So the weight holds a byte for each row: that scale's exponent field, as bf16. */

@@ -70,8 +70,10 @@ nmm_status load_packed_weight(buffers *b, const nmm_format *format, const nmm_pl
     TRY(repeat_rows(b, PERM, &period->perm, 1, &plain.perm));
     TRY(reserve_copies(b, info.packed_bytes));
     weight.data = b->of[WEIGHTS].data;
-    weight.bytes = info.packed_bytes;
+    weight.bytes = info.packed_bytes / (size_t)larger(format->experts, 1);
+    weight.format.experts = 0;
     TRY(nmm_pack(b->device, &plain, &weight, NULL));
+    TRY(repeat(b, weight.data, weight.bytes, info.packed_bytes));
     return make_copies(b);
 }
 

@@ -40,7 +40,8 @@ nmm_status reserve_buffer(buffers *b, int which, size_t bytes);
 /* Fills a buffer with `rows` rows, repeating those of a host array whose row_stride is set. */
 nmm_status repeat_rows(buffers *b, int which, const nmm_array *period, int64_t rows,
                        nmm_array *placed);
-/* Makes the copies of a weight, whose rows repeat those of `period`. It takes no x_scale. */
+/* Makes the copies of a weight, whose rows repeat those of `period`. It takes no x_scale. A
+ * stack's experts are all alike. */
 nmm_status load_packed_weight(buffers *b, const nmm_format *format, const nmm_plain *period);
 nmm_status load_dense_weight(buffers *b, const nmm_array *period, int64_t n);
 /* The copy that has gone unread for longest. */

@@ -111,8 +111,10 @@ static double distance(const tree *t, const nmm_device_info *device, const probl
            0.1 * fabs(log((double)t->processors / processors_for(t, device)));
 }
 
+/* A stack stands as one weight with the rows of all its busy experts. */
 extent extent_of(const tree *t, const nmm_context *context, const problem *p) {
-    return (extent){(double)p->m, (double)p->format.n, (double)p->format.k,
+    workload w = workload_of(p);
+    return (extent){(double)w.m, (double)(w.weights * p->format.n), (double)p->format.k,
                     processors_for(t, &context->device)};
 }
 

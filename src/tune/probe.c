@@ -109,6 +109,7 @@ static nmm_status probe_make(probe *made, const problem *p) {
     generator g = {0};
     nmm_format format = p->format;
     format.n = PROBE_W_ROWS;
+    format.experts = 0; /* a stack repeats this one */
     layout l;
     TRY(format_layout(&format, &l));
     TRY(make_weight(made, &g, &format, &l));
@@ -116,7 +117,7 @@ static nmm_status probe_make(probe *made, const problem *p) {
     nmm_operand listed[ROLES];
     nmm_call call = {.operands = listed};
     EACH_ROLE(role)
-        if (needs_operand(p, role))
+        if (needs_operand(p, role) && role != NMM_ENDS)
             TRY(make_operand(made, &g, p, role, &listed[call.operand_count++]));
 
     nmm_context *host;

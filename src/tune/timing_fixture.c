@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/random.h"
 #include "core/check.h"
 #include "core/interrupt.h"
 #include "core/memory.h"
@@ -13,6 +14,18 @@
 
 timing_fixture new_timing_fixture(nmm_context *device) {
     return (timing_fixture){.buffers = {device, .cache_bytes = device->device.cache_bytes}};
+}
+
+/* Each row goes to an expert at random, as in a model whose router is balanced. */
+static nmm_status load_ends(timing_fixture *t, const problem *p) {
+    int32_t ends[MAX_EXPERTS] = {0}, experts = p->layout.experts;
+    generator g = {(uint64_t)p->m};
+    for (int64_t row = 0; row < p->m; row++) ends[random_below(&g, experts)]++;
+    for (int e = 1; e < experts; e++) ends[e] += ends[e - 1];
+    nmm_array given = {ends, NMM_I32, .rows = 1, .cols = experts, .row_stride = experts}, placed;
+    TRY(repeat_rows(&t->buffers, BY_ROLE + NMM_ENDS, &given, 1, &placed));
+    t->operands.by_role[NMM_ENDS] = view_of(&placed);
+    return NMM_OK;
 }
 
 nmm_status load_operands(timing_fixture *t, const problem *p, const nmm_array *x,
@@ -32,7 +45,7 @@ nmm_status load_operands(timing_fixture *t, const problem *p, const nmm_array *x
     }
     TRY(reserve_buffer(b, Y, (size_t)(p->m * p->y_cols * dtype_bits((int)p->y_dtype) / 8)));
     o->y = dense_view(b->of[Y].data, (int)p->y_dtype, p->m, p->y_cols);
-    return NMM_OK;
+    return p->layout.experts ? load_ends(t, p) : NMM_OK;
 }
 
 static void disqualify(runner *r) {

@@ -7,6 +7,7 @@
 /* A GPU kernel takes most of a second to compile, so there each scheme gets only some configs. */
 #define GPU_CONFIGS_PER_SCHEME 8
 #define INVARIANT_CONFIGS_PER_SCHEME 2
+#define STACK_CONFIGS_PER_SCHEME 2
 #define MAX_X_DTYPES 5
 #define MAX_NAMES (4 * MAX_CONFIGS)
 
@@ -93,11 +94,12 @@ static trial vary(const cover *c, const char *scheme, const family *f, int turn)
                .y_dtype = only ? only : float_dtype(step + cycle),
                .scale_dtype = float_dtype(step + 2 * cycle + cycle / 3),
                .flags = c->options->flags,
+               .experts = c->options->experts,
                .seed = random_bits(&g)};
     if (random_below(&g, 3) == 0) t.flags |= NMM_OVERLAP;
     if (f->x_codes == NMM_E4M3 && random_below(&g, 3) == 0) t.flags |= NMM_FAST_ACCUMULATION;
     EACH_ROLE(role)
-        if (operand_rules[role].feature.flag && random_below(&g, 4) == 0)
+        if (operand_rules[role].feature.flag && random_below(&g, 4) == 0 && !t.experts)
             t.flags |= operand_rules[role].feature.flag;
     return t;
 }
@@ -109,6 +111,7 @@ static nmm_status allowed_configs(const cover *c, const trial *t, config_list *l
     int64_t k = t->flags & NMM_BATCH_INVARIANT && t->seed % 3 == 0 ? 512 : 4096;
     TRY(parse_rounding_k(t->scheme, 4096, k, &wanted.format));
     wanted.format.scale_dtype = t->scale_dtype;
+    wanted.format.experts = t->experts;
     TRY(list_every_config(c->device, &wanted, t->flags, list));
     int kept = 0;
     for (int i = 0; i < list->count; i++)
@@ -158,13 +161,18 @@ static nmm_status cover_scheme(cover *c, const char *scheme, cover_pass pass, co
     return NMM_OK;
 }
 
-/* Batch invariance has a list of configs of its own. */
-static nmm_status cover_invariance(cover *c, const char *scheme, config_list *list) {
+/* Batch invariance has a list of configs of its own, and so has a stack. */
+static nmm_status cover_other_lists(cover *c, const char *scheme, config_list *list) {
+    static const int experts[] = {3, 7, 1, 37};
     nmm_format format;
     TRY(parse_rounding_k(scheme, 1, 1, &format));
-    for (int i = 0; i < INVARIANT_CONFIGS_PER_SCHEME; i++) {
+    int stacks = c->options->flags & operand_flags() ? 0 : STACK_CONFIGS_PER_SCHEME;
+    for (int i = 0; i < INVARIANT_CONFIGS_PER_SCHEME + stacks; i++) {
         trial t = vary(c, scheme, family_of(format.family), MAX_CONFIGS + c->trials->count);
-        t.flags |= NMM_BATCH_INVARIANT;
+        bool is_stack = i >= INVARIANT_CONFIGS_PER_SCHEME;
+        if (!is_stack || t.seed % 5 == 0) t.flags |= NMM_BATCH_INVARIANT;
+        if (is_stack) t.flags &= ~operand_flags();
+        if (is_stack && !t.experts) t.experts = experts[t.seed / 5 % COUNT_OF(experts)];
         TRY(allowed_configs(c, &t, list));
         if (list->count) add(c, t, least_used(c, list, t.seed));
     }
@@ -174,7 +182,8 @@ static nmm_status cover_invariance(cover *c, const char *scheme, config_list *li
 nmm_status plan_cover(nmm_context *device, const cover_options *options, trial_list *trials) {
     const char *const *schemes = options->schemes ? options->schemes : default_schemes;
     int count = options->schemes ? options->scheme_count : COUNT_OF(default_schemes);
-    size_t most = (size_t)count * (MAX_CONFIGS * MAX_X_DTYPES + INVARIANT_CONFIGS_PER_SCHEME + 1);
+    size_t most = (size_t)count * (MAX_CONFIGS * MAX_X_DTYPES + INVARIANT_CONFIGS_PER_SCHEME +
+                                   STACK_CONFIGS_PER_SCHEME + 1);
     *trials = (trial_list){.items = temporary(most, sizeof(trial))};
     cover *c = temporary(1, sizeof *c);
     c->device = device;
@@ -187,8 +196,8 @@ nmm_status plan_cover(nmm_context *device, const cover_options *options, trial_l
                          list));
     for (int i = 0; i < count && sampled; i++)
         TRY(cover_scheme(c, schemes[i], UNUSED_CONFIGS, list));
-    for (int i = 0; i < count; i++) TRY(cover_invariance(c, schemes[i], list));
-    bool weights = !options->config || !strcmp(options->config, WEIGHT_TRIALS);
+    for (int i = 0; i < count; i++) TRY(cover_other_lists(c, schemes[i], list));
+    bool weights = options->config ? !strcmp(options->config, WEIGHT_TRIALS) : !options->experts;
     if (!weights && !trials->count)
         return REFUSE("no config of these schemes matches \"%s\" on this device", options->config);
     for (int i = 0; i < count && weights; i++)

@@ -11,7 +11,8 @@
 
 /* A product on the host. X and the weight may hold fewer rows than it has, which then repeat. */
 typedef struct ref_product {
-    const ref_weight *weight;
+    const ref_weight *weight; /* the first of `experts`, if they differ */
+    int experts;
     nmm_array x, by_role[ROLES];
     int64_t m, n;
     nmm_dtype y_dtype;

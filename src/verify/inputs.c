@@ -172,7 +172,7 @@ void random_operands(generator *g, ref_product *p, const problem *checked, int64
     EACH_ROLE(role) {
         const operand_rule *rule = &operand_rules[role];
         bool comes = dtypes[role] ? takes_operand(checked, role) : needs_operand(checked, role);
-        if (!comes || p->by_role[role].data) continue;
+        if (!comes || p->by_role[role].data || role == NMM_ENDS) continue;
         p->by_role[role] = rule->occasion == IF_SCALED_BY_ROWS
                                ? other_row_scales(g, p->weight)
                                : random_floats(g, dtypes[role] ? dtypes[role] : p->y_dtype,

@@ -28,7 +28,8 @@ void spread_ranges(generator *g, const ref_weight *w, nmm_dtype y_dtype);
 ref_product new_product(const ref_weight *w, const problem *checked, bool on_gpu);
 /* Sets p->x. For codes it sets their scales too, in the dtype that it already has, or in fp32. */
 void random_x(generator *g, ref_product *p, nmm_dtype dtype, int64_t rows, value_style style);
-/* X, each operand that the problem needs, and each optional one that has a dtype in `dtypes`. */
+/* X, each operand that the problem needs but a stack's ends, and each optional one that has a dtype
+ * in `dtypes`. */
 void random_operands(generator *g, ref_product *p, const problem *checked, int64_t rows,
                      const nmm_dtype dtypes[ROLES], value_style style);
 

@@ -1,20 +1,10 @@
 /* NMM_BATCH_INVARIANT: rows must keep their bits in another batch, place and config. */
 #include "verify/tester.h"
 
-static nmm_array rows_from(nmm_array a, int64_t first) {
-    if (a.data) a.data = element_address(&a, first, 0);
-    a.rows -= first;
-    return a;
-}
-
 static nmm_status expect_rows_alike(test_fixture *f, const trial *t, const product_case *c,
                                     const ref_product *whole, const nmm_array *y, int64_t first,
                                     const char *label) {
-    ref_product p = *whole;
-    p.m -= first;
-    p.x = rows_from(p.x, first);
-    EACH_ROLE(role)
-        if (operand_rules[role].rows == AXIS_M) p.by_role[role] = rows_from(p.by_role[role], first);
+    ref_product p = product_from_row(whole, first);
     product_case moved = *c;
     moved.x_place = c->x_place < MISALIGNED ? MISALIGNED : PADDED_ROWS;
     nmm_weight weight;
@@ -28,7 +18,9 @@ static nmm_status expect_rows_alike(test_fixture *f, const trial *t, const produ
     nmm_plan_options options = {.config = list->items[0].name, .flags = t->flags};
     nmm_plan *plan;
     TRY(nmm_plan_create(f->device, &wanted, &options, &plan));
-    nmm_array workspace, got, expected = rows_from(*y, first);
+    nmm_array workspace, got, expected = *y;
+    expected.data = element_address(y, first, 0);
+    expected.rows = p.m;
     nmm_status status = give_workspace(f, plan, &call, &workspace);
     if (status == NMM_OK) status = run_watched(f, plan, &call, 1, label);
     nmm_plan_destroy(plan);
@@ -53,6 +45,7 @@ bool config_serves(nmm_context *device, const trial *t, shape size) {
     /* A problem that is refused is the test's to report. */
     if (parse_rounding_k(t->scheme, size.n, size.k, &wanted.format) != NMM_OK) return true;
     wanted.format.scale_dtype = t->scale_dtype;
+    wanted.format.experts = t->experts;
     if (list_every_config(device, &wanted, t->flags, &list) != NMM_OK) return true;
     for (int i = 0; i < list.count; i++)
         if (!strcmp(list.items[i].name, t->config.name)) return true;

@@ -12,13 +12,14 @@ static void describe(const trial *t, const product_case *c, const problem *p,
            placement_names[c->x_place], dtype_name(t->y_dtype), placement_names[c->y_place],
            dtype_name(t->scale_dtype), placement_names[c->others_place]);
     EACH_ROLE(role) {
-        if (!c->dtypes[role] || !takes_operand(p, role)) continue;
+        if (!c->dtypes[role] || !takes_operand(p, role) || operand_rules[role].dtype) continue;
         append(&words, ", %s", operand_rules[role].name);
         if (operand_rules[role].occasion != IF_SCALED_BY_ROWS)
             append(&words, " %s", dtype_name(c->dtypes[role]));
     }
     append(&words, "%s%s%s%s", styles[c->style], c->perm ? ", perm" : "",
            c->stored_x_scale ? ", stored x_scale" : "", c->odd_rows ? ", zero and NaN rows" : "");
+    if (t->experts) append(&words, ", %d experts", t->experts);
     append_operation(&words, p->operation);
 }
 
@@ -44,6 +45,8 @@ static ref_product make_product(const problem *checked, const product_case *c, c
                                 bool on_gpu, generator *g) {
     ref_product p = new_product(w, checked, on_gpu);
     random_operands(g, &p, checked, p.m, c->dtypes, c->style);
+    p.experts = checked->format.experts;
+    if (p.experts) p.by_role[NMM_ENDS] = random_ends(g, p.experts, p.m);
     if (c->odd_rows) make_rows_odd(g, &p);
     p.exact = nothing_rounds(&p, c->style);
     return p;
@@ -52,16 +55,18 @@ static ref_product make_product(const problem *checked, const product_case *c, c
 nmm_status place_product(test_fixture *f, const ref_product *p, const product_case *c,
                          nmm_weight *weight, nmm_call *call) {
     nmm_array packed;
-    TRY(pack_on_host(f, p->weight, &packed));
+    TRY(pack_weights(f, p, &packed));
     packed = place_input(f, &packed, CONTIGUOUS);
     *weight = weight_at(&p->weight->format, &packed);
+    weight->format.experts = p->experts;
     *call = (nmm_call){.weight = weight};
     call->x = place_input(f, &p->x, c->x_place);
     nmm_operand *listed = temporary(ROLES, sizeof *listed);
     call->operands = listed;
     EACH_ROLE(role) {
         const operand_rule *rule = &operand_rules[role];
-        bool adjacent = rule->occasion == IF_SCALED_BY_ROWS && c->others_place >= STRIDED;
+        bool adjacent =
+            (rule->occasion == IF_SCALED_BY_ROWS || rule->dtype) && c->others_place >= STRIDED;
         nmm_array placed =
             place_input(f, &p->by_role[role], adjacent ? MISALIGNED : c->others_place);
         if (rule->member) memcpy((char *)call + rule->member, &placed, sizeof placed);
@@ -83,6 +88,7 @@ nmm_status test_product(test_fixture *f, const trial *t, const product_case *c,
         .x_dtype = t->x_dtype, .y_dtype = t->y_dtype, .min_m = c->shape.m, .max_m = c->shape.m};
     TRY(nmm_format_parse(t->scheme, c->shape.n, c->shape.k, NMM_F32, &wanted.format));
     wanted.format.scale_dtype = t->scale_dtype;
+    wanted.format.experts = t->experts;
     wanted.format.has_perm = c->perm;
     wanted.format.has_x_scale = c->stored_x_scale;
     nmm_plan_options options = {.config = t->config.name, .flags = t->flags};
@@ -91,9 +97,8 @@ nmm_status test_product(test_fixture *f, const trial *t, const product_case *c,
     describe(t, c, &checked, label);
 
     generator g = {t->seed ^ hash_text(label)};
-    ref_weight w = random_weight(&g, &wanted.format, c->style);
-    if (c->style == FAR_RANGES) spread_ranges(&g, &w, t->y_dtype);
-    ref_product p = make_product(&checked, c, &w, is_gpu(f->device), &g);
+    const ref_weight *w = random_weights(&g, &checked, c->style);
+    ref_product p = make_product(&checked, c, w, is_gpu(f->device), &g);
     nmm_weight weight;
     nmm_call call;
     TRY(place_product(f, &p, c, &weight, &call));

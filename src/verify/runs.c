@@ -55,6 +55,7 @@ nmm_status expect_same_bits(const char *when, const nmm_array *again, const nmm_
 }
 
 nmm_status expect_reference(const ref_product *p, const nmm_array *y) {
+    if (p->experts) return expect_each_expert(p, y);
     double outputs = REFERENCE_WORK / (double)p->x.cols;
     int64_t rows = larger((int64_t)sqrt(outputs), (int64_t)(outputs / (double)p->n));
     rows = larger(smaller(rows, p->m), 1);

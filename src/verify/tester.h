@@ -19,6 +19,7 @@ typedef struct trial {
     const char *scheme;
     nmm_dtype scale_dtype, x_dtype, y_dtype;
     uint32_t flags;
+    int experts;   /* of a stack; 0 for one weight */
     config config; /* with no name, the trial is of the operations on weights */
     uint64_t seed;
 } trial;
@@ -49,6 +50,15 @@ nmm_status test_product(test_fixture *f, const trial *t, const product_case *c,
 #define WEIGHT_CASES 3
 nmm_status test_weight_operations(test_fixture *f, const trial *t, int index,
                                   char label[LABEL_BYTES]);
+
+/* Random weights for each of a format's experts, or one. */
+const ref_weight *random_weights(generator *g, const problem *p, value_style style);
+/* Some experts get no rows, some ends lie out of order or out of range, and rows may be left. */
+nmm_array random_ends(generator *g, int experts, int64_t m);
+/* Of the product's rows from `first` on. */
+ref_product product_from_row(const ref_product *whole, int64_t first);
+nmm_status pack_weights(const test_fixture *f, const ref_product *p, nmm_array *packed);
+nmm_status expect_each_expert(const ref_product *p, const nmm_array *y);
 
 /* Steps of test_product(). The first takes only the placements from `c`. */
 nmm_status place_product(test_fixture *f, const ref_product *p, const product_case *c,
@@ -85,6 +95,7 @@ typedef struct cover_options {
     const char *config; /* a name or a shell pattern; NULL for any */
     nmm_dtype dtype;    /* of floating-point X and Y; none for all */
     uint32_t flags;     /* that every trial has, beside those that it draws */
+    int experts;        /* of every product; 0 leaves a few with a stack, and most without */
     bool all;           /* every config of every scheme, with every dtype of X */
     int shard, shards;  /* `shard` counts from 0; no `shards` for everything */
 } cover_options;

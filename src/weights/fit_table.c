@@ -115,7 +115,7 @@ static nmm_status sample_job(scratch *s, const nmm_format *format, const quantiz
 static nmm_status fit_table(scratch *s, const nmm_format *format, const nmm_array *dense,
                             const nmm_quantize_options *options, const nmm_array *table) {
     layout l;
-    TRY(format_layout(format, &l));
+    TRY(lone_layout("format", format, &l));
     nmm_array shape = plain_shapes(format, &l).table;
     if (!shape.dtype)
         return REFUSE("format: %s takes no table from its caller; the lut schemes do",

@@ -16,29 +16,32 @@ typedef struct example {
     const char *scheme;
     nmm_dtype x, y, scales;
     uint32_t flags;
+    int experts;
 } example;
 
 /* Every decoder, summer and MMA type, and each dtype of Y. */
 static const example examples[] = {
-    {"w4a16-g128", NMM_BF16, NMM_BF16, NMM_BF16, 0},
-    {"w4a8", NMM_BF16, NMM_BF16, NMM_F32, 0},
-    {"nf4-g64", NMM_F16, NMM_F16, NMM_F16, 0},
-    {"fp8", NMM_E4M3, NMM_BF16, NMM_F32, 0},
-    {"w3a16-g32-zp", NMM_F16, NMM_F32, NMM_BF16, 0},
-    {"w4a4-h512", NMM_F32, NMM_F16, NMM_F32, 0},
-    {"w8a8", NMM_I8, NMM_F32, NMM_BF16, 0},
-    {"lut3x2-g256-h64", NMM_F32, NMM_F32, NMM_F32, 0},
-    {"fp8-b128", NMM_F16, NMM_F16, NMM_F32, 0},
-    {"w8a16-zp", NMM_BF16, NMM_BF16, NMM_F32, 0},
-    {"w4a8-g32", NMM_I8, NMM_BF16, NMM_F16, 0},
-    {"nf2-g128", NMM_BF16, NMM_BF16, NMM_BF16, 0},
-    {"fp8a16-g128", NMM_F16, NMM_F16, NMM_F32, 0},
-    {"w2a16-g64", NMM_BF16, NMM_BF16, NMM_F16, 0},
-    {"fp8", NMM_BF16, NMM_BF16, NMM_F32, NMM_FAST_ACCUMULATION},
-    {"w4a4", NMM_I4, NMM_BF16, NMM_F32, 0},
-    {"w4a16-g64", NMM_F16, NMM_F16, NMM_F16, NMM_BATCH_INVARIANT},
-    {"w4a8", NMM_I8, NMM_BF16, NMM_F32, NMM_WITH_RESIDUAL},
-    {"nf4-g128", NMM_BF16, NMM_F32, NMM_BF16, NMM_WITH_RESIDUAL},
+    {"w4a16-g128", NMM_BF16, NMM_BF16, NMM_BF16, 0, 0},
+    {"w4a8", NMM_BF16, NMM_BF16, NMM_F32, 0, 0},
+    {"nf4-g64", NMM_F16, NMM_F16, NMM_F16, 0, 0},
+    {"fp8", NMM_E4M3, NMM_BF16, NMM_F32, 0, 0},
+    {"w3a16-g32-zp", NMM_F16, NMM_F32, NMM_BF16, 0, 0},
+    {"w4a4-h512", NMM_F32, NMM_F16, NMM_F32, 0, 0},
+    {"w8a8", NMM_I8, NMM_F32, NMM_BF16, 0, 0},
+    {"lut3x2-g256-h64", NMM_F32, NMM_F32, NMM_F32, 0, 0},
+    {"fp8-b128", NMM_F16, NMM_F16, NMM_F32, 0, 0},
+    {"w8a16-zp", NMM_BF16, NMM_BF16, NMM_F32, 0, 0},
+    {"w4a8-g32", NMM_I8, NMM_BF16, NMM_F16, 0, 0},
+    {"nf2-g128", NMM_BF16, NMM_BF16, NMM_BF16, 0, 0},
+    {"fp8a16-g128", NMM_F16, NMM_F16, NMM_F32, 0, 0},
+    {"w2a16-g64", NMM_BF16, NMM_BF16, NMM_F16, 0, 0},
+    {"fp8", NMM_BF16, NMM_BF16, NMM_F32, NMM_FAST_ACCUMULATION, 0},
+    {"w4a4", NMM_I4, NMM_BF16, NMM_F32, 0, 0},
+    {"w4a16-g64", NMM_F16, NMM_F16, NMM_F16, NMM_BATCH_INVARIANT, 0},
+    {"w4a8", NMM_I8, NMM_BF16, NMM_F32, NMM_WITH_RESIDUAL, 0},
+    {"nf4-g128", NMM_BF16, NMM_F32, NMM_BF16, NMM_WITH_RESIDUAL, 0},
+    {"w4a16-g128", NMM_BF16, NMM_BF16, NMM_BF16, 0, 128},
+    {"lut4-g64", NMM_F16, NMM_F16, NMM_F16, 0, 8},
 };
 
 typedef struct batch {
@@ -51,6 +54,8 @@ typedef struct batch {
 static problem problem_for(const example *e) {
     nmm_problem given = {format_of(e->scheme, 4096, 4096), e->x, e->y, .max_m = 1};
     given.format.scale_dtype = e->scales;
+    given.format.experts = e->experts;
+    given.format.has_perm = e->experts != 0;
     problem p;
     assert_ok(check_problem(&given, &(nmm_plan_options){.flags = e->flags}, &p));
     return p;
@@ -72,7 +77,7 @@ static void add_products(batch *b, int every, int example_count) {
         for (int j = i % (int)smaller(every, list->count); j < list->count; j += every) {
             geometry g = config_geometry(&b->target, &p, &list->items[j]);
             product_recipe(&b->target, &p, &g, next_recipe(b, &examples[i], list->items[j].name));
-            if (b->count % 3 == 0 && fit_row_feeder(&p, &g))
+            if (b->count % 3 == 0 && !examples[i].experts && fit_row_feeder(&p, &g))
                 product_recipe(&b->target, &p, &g,
                                next_recipe(b, &examples[i], list->items[j].name));
         }
@@ -86,6 +91,8 @@ static void add_other_kernels(batch *b, int first, int every) {
         rows_recipe(&b->target, &kind, next_recipe(b, &examples[i], "activation pass"));
         weight_job job = {.layout = p.layout, .task = (weight_task)(i % WEIGHT_TASKS)};
         weight_job_recipe(&b->target, &job, next_recipe(b, &examples[i], "weight job"));
+        if (examples[i].experts)
+            moe_recipe(&b->target, (int)p.x_dtype, next_recipe(b, &examples[i], "steps of moe"));
     }
 }
 

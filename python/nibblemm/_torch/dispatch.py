@@ -31,7 +31,7 @@ def _by_components(function: Any, x: Tensor) -> Tensor:
     return torch.nested.as_nested_tensor([function(component) for component in x.unbind()])
 
 
-def _needs_dispatcher(x: Tensor) -> bool:
+def needs_dispatcher(x: Tensor) -> bool:
     """Whether something traces or transforms the call, or `x` has no memory of its own."""
     return (
         is_dynamo_compiling()
@@ -64,7 +64,7 @@ def linear(product: Product) -> Tensor:
         return _nested_linear(product)
     if forward_ad._current_level >= 0:
         _refuse_tangents(x, *operands.values())
-    recorded = _needs_dispatcher(x)
+    recorded = needs_dispatcher(x)
     if not recorded and is_grad_enabled():
         recorded = x.requires_grad
         for other in operands.values() if operands else ():  # any() would cost a microsecond
@@ -80,7 +80,7 @@ def linear(product: Product) -> Tensor:
 def quantize_activations(
     fmt: Format, packed: Array, x: Tensor, pack: bool
 ) -> tuple[Tensor, Tensor]:
-    if _needs_dispatcher(x):
+    if needs_dispatcher(x):
         weight = weight_arguments(fmt, packed)
         return torch.ops.nibblemm.quantize_activations.default(x.detach(), *weight, pack)
     return quantize_rows(fmt, packed, x, pack)

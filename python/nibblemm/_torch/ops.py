@@ -20,7 +20,9 @@ library = torch.library.Library("nibblemm", "DEF")
 _WEIGHT = "Tensor packed, str format, int version"
 
 # Exported programs hold these by position, so an operand of a later role goes at the end.
-_LATER_OPERANDS = tuple(name for name, rule in RULES.items() if rule.flag)
+_LATER_OPERANDS = tuple(
+    name for name, rule in RULES.items() if rule.role > RULES["row_scales"].role
+)
 _OPTIONS = {
     "bias": "Tensor? bias=None",
     "x_scales": "Tensor? x_scales=None",
@@ -66,7 +68,7 @@ def product_of(x: Tensor, packed: Tensor, key: str, version: int, *options: Any)
     return Product(format_of(key, version), packed, x, named, y_dtype, config, flags)
 
 
-def _check_devices(packed: Tensor, **operands: Tensor | None) -> None:
+def check_devices(packed: Tensor, **operands: Tensor | None) -> None:
     for name, tensor in operands.items():
         if tensor is not None and tensor.device != packed.device:
             raise ValueError(f"{name} is on {tensor.device}, but the weight is on {packed.device}")
@@ -78,7 +80,7 @@ def _linear(*arguments: Any) -> Tensor:
 
 def _fake_linear(*arguments: Any) -> Tensor:
     fmt, packed, x, operands, out_dtype, *_ = product_of(*arguments)
-    _check_devices(packed, x=x, **operands)
+    check_devices(packed, x=x, **operands)
     check_columns(fmt, x, x.dtype == torch.uint8)
     for name, tensor in operands.items():
         if tensor is not None and RULES[name].follows_x:
@@ -93,7 +95,7 @@ def _dequantize(packed: Tensor, key: str, version: int, dtype: torch.dtype) -> T
 
 def _fake_dequantize(packed: Tensor, key: str, version: int, dtype: torch.dtype) -> Tensor:
     fmt = format_of(key, version)
-    return packed.new_empty((fmt.n, fmt.k), dtype=dtype)
+    return packed.new_empty(fmt.shape, dtype=dtype)
 
 
 def _quantize_activations(
@@ -107,7 +109,7 @@ def _fake_quantize_activations(
 ) -> tuple[Tensor, Tensor]:
     fmt = format_of(key, version)
     dtype, cols = activation_layout(fmt, pack)
-    _check_devices(packed, x=x)
+    check_devices(packed, x=x)
     check_columns(fmt, x, holds_bytes=False)
     return (
         x.new_empty((*x.shape[:-1], cols), dtype=TORCH_DTYPES[dtype]),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nibblemm._product import RULES
+from nibblemm._torch.grouped import rows_of_experts
 from nibblemm._torch.ops import LINEAR_ARGUMENTS, library, product_of
 
 _ADDENDS = ("bias", "residual")
@@ -18,15 +19,20 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
     x_scales = operands.get("x_scales")
     if x_scales is not None and (x.requires_grad or x_scales.requires_grad):
         raise ValueError("x is given as codes, so neither it nor x_scales can have a gradient")
-    ctx.save_for_backward(packed)
+    ctx.save_for_backward(packed, operands.get("ends"))
     ctx.x_dtype = x.dtype
     ctx.shapes = {name: each.shape for name, each in operands.items() if each is not None}
 
 
 def _gradient(ctx: Any, name: str, grad: Tensor) -> Tensor | None:
+    packed, ends = ctx.saved_tensors
+    weight = packed, ctx.key, ctx.version
     if name == "x":  # rounding it counts as the identity: the straight-through estimate
-        dense = torch.ops.nibblemm.dequantize(*ctx.saved_tensors, ctx.key, ctx.version, ctx.x_dtype)
-        return grad.to(ctx.x_dtype) @ dense
+        if ends is not None:
+            return torch.ops.nibblemm.grouped_gradient(grad.to(ctx.x_dtype), *weight, ends)
+        return grad.to(ctx.x_dtype) @ torch.ops.nibblemm.dequantize(*weight, ctx.x_dtype)
+    if name == "bias" and ends is not None:
+        return (rows_of_experts(ends, len(grad)).float() @ grad.float()).view(ctx.shapes[name])
     if name not in _ADDENDS:
         return None
     if RULES[name].follows_x:
@@ -43,7 +49,9 @@ def _linear_of_batches(info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Ten
     """Under vmap, a batch of X is more rows. Batches of other operands go one by one."""
     linear = torch.ops.nibblemm.linear.default
     operands = product_of(x, *rest).operands.items()
-    has_rows = any(each is not None and RULES[name].follows_x for name, each in operands)
+    has_rows = any(
+        each is not None and (RULES[name].follows_x or name == "ends") for name, each in operands
+    )
     if all(axis is None for axis in axes[1:]) and not has_rows:
         return linear(x.movedim(axes[0], 0), *rest), 0
     given = list(zip((x, *rest), axes, strict=True))

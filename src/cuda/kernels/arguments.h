@@ -15,7 +15,8 @@
 #define ACC_FRAGMENT_BYTES 16 /* four sums: a thread's share of 16 columns by 8 rows of Y */
 #define WARPGROUP_THREADS 128
 #define MAX_ROLES 8
-#define FED_COLS 4 /* that a thread of feed_rows.cuh copies at once */
+#define SCHEDULE_BYTES_PER_EXPERT 8 /* of shared memory, for schedule_experts.cuh */
+#define FED_COLS 4                  /* that a thread of feed_rows.cuh copies at once */
 
 typedef struct __attribute__((aligned(64))) tensor_map {
     uint64_t opaque[16];
@@ -33,6 +34,7 @@ typedef struct weight_pointers {
     const uint8_t *blocks;
     const uint8_t *row_scales;          /* if it has one a row */
     const uint8_t *max_scale_exponents; /* if it has them: see portable/layout.h */
+    const float *table;
 } weight_pointers;
 
 typedef struct product_arguments {
@@ -43,7 +45,6 @@ typedef struct product_arguments {
     int prefetch_blocks; /* of each row of blocks, to ask of L2 before the previous kernel ends */
     int stages;
     view x; /* bytes, as the MMA takes them; aligned, unless FEEDS_X */
-    const float *table;
     view y;
     uint32_t *partial_sums; /* for write_partial.cuh or turns.cuh */
     int m, n;
@@ -51,6 +52,11 @@ typedef struct product_arguments {
     int y_has_map;                 /* Y is aligned well enough for TMA */
     int y_takes_pairs;             /* a 16-bit Y is aligned to 4 bytes, and N is even */
     side_array by_role[MAX_ROLES]; /* see ROLE_NAMES in contract.cuh */
+    /* For a stack, whose first expert is `weight`. */
+    routing routing;
+    divisor tiles_across; /* N */
+    int schedule_at;      /* in shared memory */
+    int zeroes_rest;      /* the rows of Y that no expert has */
 } product_arguments;
 
 /* Then X's map is [swizzle tiles, rows, bytes], and one copy fills a stage. Otherwise it is

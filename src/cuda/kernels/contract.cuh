@@ -32,7 +32,8 @@ REQUIRE(ARCH >= 80);
  *   BLOCK_GROUPS     scales along a row of a block; 0 if a whole row of W has one
  *   SCALES_IN_BLOCK  the offset of a block's scales
  *   ZEROS_IN_BLOCK   that of its zero points
- *   BLOCK_BYTES      its size */
+ *   BLOCK_BYTES      its size
+ *   TABLE_BY_EXPERT  it is a stack, whose experts may differ in their tables */
 REQUIRE(BITS == 2 || BITS == 3 || BITS == 4 || BITS == 8);
 REQUIRE(VALUES >= VALUES_UNIFORM && VALUES <= VALUES_PAIRS);
 REQUIRE(IS_FLAG(HAS_ZEROS) && (!HAS_ZEROS || VALUES == VALUES_UNIFORM));
@@ -40,6 +41,7 @@ REQUIRE(IS_FLOAT(W_SCALE_DTYPE) && (W_SCALE_ROWS == 1 || W_SCALE_ROWS == SCALE_B
 REQUIRE(BLOCK_GROUPS == 0 || BLOCK_CHUNKS % (BLOCK_GROUPS ? BLOCK_GROUPS : 1) == 0);
 REQUIRE(SCALES_IN_BLOCK == BITS * CELL_STRIDE && SCALES_IN_BLOCK <= ZEROS_IN_BLOCK);
 REQUIRE(ZEROS_IN_BLOCK <= BLOCK_BYTES && BLOCK_BYTES % 16 == 0); /* as a bulk copy needs */
+REQUIRE(IS_FLAG(TABLE_BY_EXPERT) && (!TABLE_BY_EXPERT || VALUES >= VALUES_TABLE));
 
 /* The arithmetic.
  *   MMA_DTYPE            of both operands of the MMA
@@ -102,7 +104,8 @@ REQUIRE(!USES_WGMMA || (ARCH == 90 && MMA_DTYPE != DTYPE_I4));
 REQUIRE(!A_FROM_SMEM || (USES_WGMMA && BITS == 8 && !MMA_IS_16_BIT));
 REQUIRE(!DEFERS_RELEASE || USES_WGMMA);
 
-/* Shared memory, as cuda/geometry.c lays it out: barriers, table, join, ring, a cluster's inbox.
+/* Shared memory, as cuda/geometry.c lays it out: barriers, table, join, ring, a cluster's inbox,
+ * a stack's schedule.
  *   TABLE_AT     where a decoder keeps its table; one that does asserts that it fits
  *   JOIN_AT      where warpgroups that share K hand over their totals
  *   SLOT_BYTES   one accumulator fragment of each thread: the unit of the join and of the inbox
@@ -124,12 +127,19 @@ REQUIRE(RING_AT % SWIZZLE_ALIGNMENT == 0 && STAGE_BYTES % SWIZZLE_ALIGNMENT == 0
  *   CODE_FORM     the order in which it writes codes: one of CODES_*
  *   HADAMARD      the size of the rotation; 0 for none
  *   GATHERS       it permutes the columns first
- *   SCATTERS      it permutes them last */
+ *   SCATTERS      it permutes them last
+ *   BY_EXPERT     a row takes its permutation and its stored scale from its expert of a stack */
+REQUIRE(IS_FLAG(BY_EXPERT));
 REQUIRE(IS_FLOAT(FROM_DTYPE) || !(X_CODES || HADAMARD || GATHERS || SCATTERS));
 REQUIRE(!SCATTERS || (IS_FLOAT(TO_DTYPE) && !X_CODES));
 REQUIRE(IS_FLAG(BLOCK_SCALES) && (!BLOCK_SCALES || X_CODES));
 REQUIRE(CODE_FORM >= CODES_PLAIN && CODE_FORM <= CODES_FOR_F16_MMA);
 REQUIRE((HADAMARD & (HADAMARD - 1)) == 0);
+
+#elif defined(MOE_DTYPE) /* ======== moe.cu ======== */
+
+/*   MOE_DTYPE  of X, and of all that passes between the steps */
+REQUIRE(IS_FLOAT(MOE_DTYPE));
 
 #else /* ======== weights.cu ======== */
 #include "portable/weight_job.h"

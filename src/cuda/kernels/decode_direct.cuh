@@ -7,7 +7,7 @@
 #define VALUE_SHIFT (WIDENS_NIBBLES ? 4 : 0)
 
 struct decoder {};
-INLINE decoder make_decoder(const product_arguments &, float) { return {}; }
+INLINE decoder make_decoder(const float *, float) { return {}; }
 
 INLINE void decode_chunk(const decoder &, chunk_codes c, uint32_t values[CHUNK_REGISTERS]) {
     EACH(i, CHUNK_REGISTERS) {

@@ -8,7 +8,7 @@
 #define REBIAS (EXPONENT_BIAS - 7 + VALUE_SHIFT)
 
 struct decoder {};
-INLINE decoder make_decoder(const product_arguments &, float) { return {}; }
+INLINE decoder make_decoder(const float *, float) { return {}; }
 
 INLINE void decode_chunk(const decoder &, chunk_codes c, uint32_t values[CHUNK_REGISTERS]) {
     EACH(i, 4) {

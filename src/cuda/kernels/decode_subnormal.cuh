@@ -12,7 +12,7 @@
 #define LIFTED_SCALE_EXPONENT EXPONENT_BIAS
 
 struct decoder {};
-INLINE decoder make_decoder(const product_arguments &, float) { return {}; }
+INLINE decoder make_decoder(const float *, float) { return {}; }
 
 INLINE uint32_t times(uint32_t a, uint32_t b) { return multiply_pairs(DTYPE_BF16, a, b); }
 

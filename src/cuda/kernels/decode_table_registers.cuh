@@ -11,10 +11,10 @@ struct decoder {
     uint32_t planes[2][4];
 };
 
-INLINE decoder make_decoder(const product_arguments &p, float lift) {
+INLINE decoder make_decoder(const float *table, float lift) {
     decoder d = {};
     EACH(i, PLANE_WORDS) {
-        float4 four = ((const float4 *)p.table)[i];
+        float4 four = ((const float4 *)table)[i];
         uint32_t first = round_pair(MMA_DTYPE, four.x * lift, four.y * lift);
         uint32_t second = round_pair(MMA_DTYPE, four.z * lift, four.w * lift);
         d.planes[0][i] = pick_bytes(first, second, 0x6420);

@@ -11,7 +11,7 @@
 #define WINDOW (((MANTISSA_BITS - BITS) / FIELD_SPACING + 1) * FIELD_SPACING)
 
 struct decoder {};
-INLINE decoder make_decoder(const product_arguments &, float) { return {}; }
+INLINE decoder make_decoder(const float *, float) { return {}; }
 
 /* The codes at bit `bit` of each half of the word. */
 INLINE uint32_t decode_pair(uint32_t word, int bit, uint32_t zero) {

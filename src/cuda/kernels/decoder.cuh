@@ -1,7 +1,7 @@
 /* What every decoder is given. A decoder defines:
  *
  *   struct decoder         its tables, from make_decoder(), which all consumers call together with
- *                          the table's lift
+ *                          W's table and its lift
  *   decode_chunk()         one thread's 8 codes of a row, as CHUNK_REGISTERS of MMA operands
  *   VALUE_SHIFT            those operands are the values times 2^VALUE_SHIFT
  *   W_SCALE_IN_DECODER     optional: and times the group's scale

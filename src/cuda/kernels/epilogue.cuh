@@ -14,12 +14,13 @@ typedef struct column_terms {
     float scale, bias;
 } column_terms;
 
-INLINE requested_column request_column(const product_arguments &p, weight_pointers w, int n) {
+INLINE requested_column request_column(const product_arguments &p, tile t, int n) {
     n = min(n, p.n - 1);
     requested_column c = {};
     if (W_SCALE_IN_EPILOGUE)
-        c.scale = request_float(w.row_scales + n * (dtype_bits(W_SCALE_DTYPE) / 8U), W_SCALE_DTYPE);
-    if (p.by_role[ROLE_BIAS].data) c.bias = request_element(p.by_role[ROLE_BIAS], 0, n);
+        c.scale = request_float(t.weight.row_scales + n * (dtype_bits(W_SCALE_DTYPE) / 8U),
+                                W_SCALE_DTYPE);
+    if (p.by_role[ROLE_BIAS].data) c.bias = request_element(p.by_role[ROLE_BIAS], t.expert, n);
     return c;
 }
 
@@ -84,7 +85,7 @@ INLINE requested_terms request_terms(const product_arguments &p, tile t, warp_co
     if (X_SCALE_IN_EPILOGUE) request_x_scales(p, t, 0, r.x_scales);
     EACH(strip, STRIPS)
         EACH(row, 2)
-            r.columns[strip][row] = request_column(p, t.weight, thread_column(t, warp, strip, row));
+            r.columns[strip][row] = request_column(p, t, thread_column(t, warp, strip, row));
     return r;
 }
 

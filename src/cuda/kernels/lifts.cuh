@@ -38,11 +38,11 @@ INLINE int beyond_slack(int lift, uint32_t slack) { return (uint32_t)lift <= sla
 INLINE float power_of_two(int exponent) { return bits_float((127 + exponent) << 23); }
 
 /* The exponent of the table's lift. The whole warp calls it. */
-INLINE int table_lift(const product_arguments &p) {
+INLINE int table_lift(const float *table) {
     if (!LIFTS_TABLE) return 0;
     uint32_t largest = 0;
     EACH(i, (TABLE_FLOATS + 31) / 32)
-        largest = max(largest, magnitude_bits(p.table[(32 * i + lane_id()) % TABLE_FLOATS]));
+        largest = max(largest, magnitude_bits(table[(32 * i + lane_id()) % TABLE_FLOATS]));
     int lift = LIFTED_TABLE_EXPONENT - ((int)(team_max(largest, 32) >> 23) - 127);
     return beyond_slack(min(lift, 126), TABLE_SLACK);
 }
@@ -103,8 +103,8 @@ INLINE float row_unlift(const tile_lifts &lifts, int strip, int row) {
 }
 
 /* What the first MMA waits for, beside its stage. */
-INLINE void prefetch_lifts(const product_arguments &p, tile t) {
-    if (HAS_TABLE) prefetch_line(p.table);
+INLINE void prefetch_lifts(tile t) {
+    if (HAS_TABLE) prefetch_line(t.weight.table);
     EACH(row, LIFTS_SCALES ? TILE_BLOCKS : 0) {
         if (row < t.blocks)
             prefetch_line(t.weight.max_scale_exponents + (t.row_block + row) * BLOCK_ROWS);

@@ -121,24 +121,30 @@ INLINE void join_warpgroups(warp_coord warp, bool first_tile, total totals[STRIP
 }
 
 INLINE void run_consumer(const product_arguments &p, warp_coord warp) {
-    requested_lifts next = request_lifts(p, tile_at(p, start_walk(p)), warp);
-    int lift_of_table = table_lift(p);
-    decoder d = make_decoder(p, power_of_two(lift_of_table));
+    walk w = start_walk(p), after;
+    tile first = tile_at(p, w);
+    requested_lifts next = request_lifts(p, first, warp);
+    int lift_of_table = table_lift(first.weight.table), expert_of_table = first.expert;
+    decoder d = make_decoder(first.weight.table, power_of_two(lift_of_table));
     lane_places lane = places_of(warp);
     cursor c = {};
-    EACH_TILE(w, p) {
+    for (; has_tile(p, w); w = after) {
         tile t = tile_at(p, w);
+        if (TABLE_BY_EXPERT && t.expert != expert_of_table) {
+            sync_consumers(); /* others may still read the last one */
+            lift_of_table = table_lift(t.weight.table), expert_of_table = t.expert;
+            d = make_decoder(t.weight.table, power_of_two(lift_of_table));
+        }
         requested_terms terms = request_terms(p, t, warp);
         tile_lifts lifts = receive_lifts(lift_of_table, next);
         total totals[STRIPS][STRIP_SUMS] = {};
         if (sits_out(t, warp)) skip_stages(p, c, t.end_block - t.first_block);
         else sum_tile(p, t, warp, lane, d, lifts, c, totals);
+        after = step(p, w);
         /* A tile's first MMA needs its lifts, so they are requested a tile ahead. */
-        if (LIFTS_SCALES && has_tile(p, step(p, w)))
-            next = request_lifts(p, tile_at(p, step(p, w)), warp);
+        if (LIFTS_SCALES && has_tile(p, after)) next = request_lifts(p, tile_at(p, after), warp);
         else next = {};
-        if (WARPGROUPS_K > 1)
-            join_warpgroups(warp, w.index == start_walk(p).index && !t.resumes, totals);
+        if (WARPGROUPS_K > 1) join_warpgroups(warp, w.index == blockIdx.x && !t.resumes, totals);
         if (warp.warpgroup_k > 0) continue;
         if (RANGE_TURNS > 1 && !sits_out(t, warp)) end_turn(p, t, totals);
         if (!t.pauses) write_tile(p, make_epilogue(p, t, warp, terms, lifts), c, totals);
@@ -150,12 +156,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
             const __grid_constant__ tensor_map y_map) {
     int warp = warp_id();
     if (warp == CONSUMER_WARPS && elected())
-        prefetch_operands(p, &x_map, tile_at(p, start_walk(p)));
-    if (warp == 3 && elected()) prefetch_lifts(p, tile_at(p, start_walk(p)));
+        prefetch_operands(p, &x_map, SCHEDULE_IS_STATIC ? tile_at(p, start_walk(p)) : tile{});
+    if (SCHEDULE_IS_STATIC && warp == 3 && elected()) prefetch_lifts(tile_at(p, start_walk(p)));
     if (warp == 0 && elected()) init_barriers(FULL_AT, LOADER_ARRIVALS + FEEDER_THREADS);
     if (warp == 1 && elected()) init_barriers(EMPTY_AT, CONSUMER_ARRIVALS);
     if (warp == 2 && elected()) init_writer(p);
     publish_barriers();
+    make_schedule(p);
     __syncthreads();
     start_writer();
 
@@ -174,6 +181,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         start_next_kernel();
         warp_coord own = warp_coord_of(warp);
         run_consumer(p, own);
-        stop_writer(own.warpgroup_k == 0);
+        stop_writer(own.warpgroup_k == 0 && (SCHEDULE_IS_STATIC || has_tile(p, start_walk(p))));
+        write_untiled(p);
     }
 }

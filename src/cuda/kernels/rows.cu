@@ -92,14 +92,15 @@ ROWS_KERNEL(rows)(rows_arguments arguments) {
         EACH_COLUMN(col, job) store_codes(job.to, row, col, load_codes(job.from, row, col));
     } else if (HADAMARD > WARP_COLS) {
         for (; row < job.from.rows; row += gridDim.x) {
-            rotate_row(job, row, rotated);
-            if (X_CODES) quantize_row(job, row, rotated);
-            else convert_row(job, row, rotated);
+            rows_job own = for_row(job, row);
+            rotate_row(own, row, rotated);
+            if (X_CODES) quantize_row(own, row, rotated);
+            else convert_row(own, row, rotated);
             __syncthreads();
         }
     } else if (!X_CODES) {
-        convert_row(job, row, rotated);
+        convert_row(for_row(job, row), row, rotated);
     } else {
-        quantize_row(job, row, rotated);
+        quantize_row(for_row(job, row), row, rotated);
     }
 }

@@ -58,6 +58,7 @@ INLINE void hold_rows(const rows_arguments &arguments, int piece) {
     int warps_end = ((int)job.from.cols + WARP_COLS - 1) & -WARP_COLS;
     octet_bytes held[HELD_OCTETS];
     await_operands(arguments);
+    job = for_row(job, row);
     EACH(i, HELD_OCTETS) held[i] = fetch_pieces(job.from, row, held_column(i), piece);
 
     uint32_t largest = 0;

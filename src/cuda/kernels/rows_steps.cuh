@@ -78,6 +78,22 @@ INLINE uint32_t own_row(const rows_job &job) {
     return min(blockIdx.x * blockDim.y + threadIdx.y, (uint32_t)job.from.rows - 1);
 }
 
+/* The job with the permutation and the stored scale of the row's expert. The whole warp calls it.
+ */
+INLINE rows_job for_row(rows_job job, int row) {
+    const routing &r = job.routing;
+    uint32_t found = 0;
+    int first = 0;
+    for (; BY_EXPERT && first < r.experts; first += 32) {
+        found = __ballot_sync(ALL_LANES, r.ends[min(first + lane_id(), r.experts - 1)] > row);
+        if (found) break;
+    }
+    int64_t words = found ? (first + __ffs(found) - 1) * r.expert_bytes / 4 : 0;
+    if (GATHERS) job.gather += words;
+    if (job.fixed_scale) job.fixed_scale += words;
+    return job;
+}
+
 INLINE void await_operands(const rows_arguments &arguments) {
     await_previous_kernel();
     if (arguments.starts_product) start_next_kernel();

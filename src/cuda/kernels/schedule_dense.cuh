@@ -1,10 +1,17 @@
 /* Scheduler: one weight meets every row of X. The grid is [persistent CTAs, split-K], and each CTA
  * takes every gridDim.x-th tile of the host's order, RANGE_TURNS times over, for a range of K each.
  *
- * A scheduler defines `walk`, a CTA's place among its tiles, and the four functions below. Each
- * role in the CTA walks by itself, so all must be given the same tiles. */
+ * A scheduler defines `walk`, a CTA's place among its tiles, and the functions below. Each role in
+ * the CTA walks by itself, so all must be given the same tiles, from number blockIdx.x on. */
 #pragma once
 #include "cuda/kernels/tile.cuh"
+
+/* Tiles are known before the previous kernel ends, and every CTA has one. */
+#define SCHEDULE_IS_STATIC 1
+
+/* Every thread calls the first, before a barrier of the CTA's. Consumers call the second last. */
+INLINE void make_schedule(const product_arguments &) {}
+INLINE void write_untiled(const product_arguments &) {}
 
 typedef struct walk {
     uint32_t index;
@@ -25,10 +32,5 @@ INLINE tile tile_at(const product_arguments &p, walk w) {
     t.end_m = p.m;
     t.row_block = place.row_block;
     t.blocks = TILE_BLOCKS > 1 ? min(place.blocks, p.row_blocks - place.row_block) : 1;
-    t.first_block = (SPLITS_K ? blockIdx.y : w.turn) * p.split_blocks;
-    t.end_block = SPLITS_K || RANGE_TURNS > 1 ? min(t.first_block + p.split_blocks, p.col_blocks)
-                                              : p.col_blocks;
-    t.resumes = w.turn > 0;
-    t.pauses = w.turn + 1 < RANGE_TURNS;
-    return t;
+    return with_range_of_k(p, t, w.turn);
 }

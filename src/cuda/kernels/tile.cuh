@@ -70,7 +70,18 @@ typedef struct tile {
     int row_block, blocks;      /* of W; fewer than TILE_BLOCKS if it is narrow or ends with N */
     int first_block, end_block; /* its range of K */
     bool resumes, pauses;       /* the CTA also takes the range before it; the one after it */
+    int expert;                 /* whose weight it has; 0 unless W is a stack */
 } tile;
+
+/* The CTA's range by split-K, or that of its turn. */
+INLINE tile with_range_of_k(const product_arguments &p, tile t, int turn) {
+    t.first_block = (SPLITS_K ? blockIdx.y : turn) * p.split_blocks;
+    t.end_block = SPLITS_K || RANGE_TURNS > 1 ? min(t.first_block + p.split_blocks, p.col_blocks)
+                                              : p.col_blocks;
+    t.resumes = turn > 0;
+    t.pauses = turn + 1 < RANGE_TURNS;
+    return t;
+}
 
 INLINE const uint8_t *weight_block(const product_arguments &p, tile t, int row, int col_block) {
     return t.weight.blocks +

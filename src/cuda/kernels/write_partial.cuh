@@ -18,9 +18,10 @@ extern "C" __global__ void reduce_split_k(const __grid_constant__ product_argume
     await_previous_kernel();
     start_next_kernel();
     int n = blockIdx.x * blockDim.x + threadIdx.x;
-    float factor = unlift(table_lift(p), scale_lift(request_max_scale_exponent(p, p.weight, n)));
+    float factor =
+        unlift(table_lift(p.weight.table), scale_lift(request_max_scale_exponent(p, p.weight, n)));
     if (n >= p.n) return;
-    column_terms column = receive_column(p, request_column(p, p.weight, n), factor);
+    column_terms column = receive_column(p, request_column(p, {p.weight}, n), factor);
     for (int m = blockIdx.y; m < p.m; m += gridDim.y) {
         const total *partials = (const total *)p.partial_sums + (int64_t)m * p.n + n;
         float x_scale = X_SCALE_IN_EPILOGUE
