@@ -53,6 +53,15 @@ def test_settings_in_a_file_of_their_own(tmp_path, log):
     assert "8 in w4a16-g64-zp" in log[-1]
 
 
+def test_a_config_that_names_no_method(tmp_path, log):
+    tensors, config = checkpoints.bitsandbytes()
+    del config["quant_method"]
+    write(tmp_path, (tensors, config))
+    with serving(tmp_path) as llm:
+        assert_agrees(llm, reference(tmp_path))
+    assert "8 in nf4-g64" in log[-1]
+
+
 def test_a_model_that_vllm_implements_itself(tmp_path, log):
     write(tmp_path, checkpoints.gptq(4, act_order=True), llama(transformers.MistralForCausalLM))
     with serving(tmp_path, model_impl="vllm") as llm:

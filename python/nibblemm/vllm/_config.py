@@ -54,7 +54,8 @@ class NibblemmConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "NibblemmConfig":
-        return cls(config)
+        """vLLM writes an empty name into a config that has none, as old ones of bitsandbytes."""
+        return cls({key: v for key, v in config.items() if (key, v) != ("quant_method", "")})
 
     @classmethod
     def override_quantization_method(
