@@ -8,6 +8,7 @@ import torch
 import transformers
 from checkpoints import llama, write
 from engines import assert_agrees, layer_of, serving
+from safetensors.torch import save_file
 
 from nibblemm.torch import from_pretrained
 
@@ -60,6 +61,14 @@ def test_a_config_that_names_no_method(tmp_path, log):
     with serving(tmp_path) as llm:
         assert_agrees(llm, reference(tmp_path))
     assert "8 in nf4-g64" in log[-1]
+
+
+def test_a_file_that_the_index_leaves_out_does_not_count(tmp_path):
+    write(tmp_path, checkpoints.compressed_w4a16())
+    model = reference(tmp_path)
+    save_file(llama().state_dict(), tmp_path / "model.safetensors")
+    with serving(tmp_path) as llm:
+        assert_agrees(llm, model)
 
 
 def test_a_model_that_vllm_implements_itself(tmp_path, log):

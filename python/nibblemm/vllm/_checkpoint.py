@@ -5,10 +5,14 @@ for any model, and whatever reads it by mistake gets the right values.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.model_loader.weight_utils import get_safetensors_files_in_index
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.transformers_utils.utils import parse_safetensors_file_metadata
 
 from nibblemm._files import blaming
 from nibblemm._format import MEMBERS
@@ -19,6 +23,16 @@ from nibblemm.torch._loading import Settings
 from nibblemm.torch._parameter import storage_of, tensor_of
 from nibblemm.torch._saved_layers import layers_among, malformed_config
 from nibblemm.torch._state import weight_from
+
+
+def saved_shapes(model: str, revision: str | None) -> dict[str, list[int]]:
+    """Of the tensors that vLLM may load: a folder's index rules out other files but Mistral's."""
+    if indexed := get_safetensors_files_in_index(model, "model.safetensors.index.json"):
+        files = [*map(Path, indexed), *Path(model).glob("consolidated*.safetensors")]
+        headers = [parse_safetensors_file_metadata(file) for file in files if file.is_file()]
+    else:
+        headers = [get_safetensors_params_metadata(model, revision=revision)]
+    return {key: h[key]["shape"] for h in headers for key in h if key != "__metadata__"}
 
 
 class _OwnLayout:
@@ -34,11 +48,13 @@ class _OwnLayout:
 
 
 class Checkpoint:
-    def __init__(self, config: dict[str, Any], tensors: Iterable[str], has_stock: bool) -> None:
+    def __init__(
+        self, config: dict[str, Any], shapes: dict[str, list[int]], has_stock: bool
+    ) -> None:
         self.config = {**config, "kv_cache_scheme": None} if has_stock else config
         if method_in(config) == METHOD and hasattr(Settings(**config), "scaled_activations"):
             raise ValueError("vLLM's models have no place for the checkpoint's scaled_activations")
-        layers = layers_among(tensors, self._layout().MEMBERS) if config else {}
+        layers = layers_among(shapes, self._layout().MEMBERS) if config else {}
         if config and not layers:
             raise ValueError(
                 "the config says that the model is quantized, but no safetensors file holds a "
@@ -51,7 +67,7 @@ class Checkpoint:
         # These three go by vLLM's names for the layers, before it joins any.
         self.quantized = set(self._members)
         self.refused = {name: reason for name, reason in reasons.items() if reason}
-        weights = {key.removesuffix(".weight") for key in tensors if key.endswith(".weight")}
+        weights = {key.removesuffix(".weight") for key in shapes if key.endswith(".weight")}
         self.dense = weights - layers.keys()
 
         self.latest: Any = None

@@ -75,18 +75,17 @@ class NibblemmConfig(QuantizationConfig):
         if version := untested_version():
             logger.warning("nibblemm was tested with vLLM %s, and this is %s", TESTED, version)
         with fitting():
-            from vllm.transformers_utils.config import get_safetensors_params_metadata
             from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-            from nibblemm.vllm._checkpoint import Checkpoint
+            from nibblemm.vllm._checkpoint import Checkpoint, saved_shapes
 
             self.quantization = quantization_config(
                 {"quantization_config": self.quantization},
                 lambda name: get_hf_file_to_dict(name, model_name, revision) or {},
             )
             self.stock = stock_config(self.quantization, model_name, hf_config, revision)
-            tensors = get_safetensors_params_metadata(model_name, revision=revision)
-            self.checkpoint = Checkpoint(self.quantization, tensors, self.stock is not None)
+            shapes = saved_shapes(model_name, revision)
+            self.checkpoint = Checkpoint(self.quantization, shapes, self.stock is not None)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.checkpoint.rename(hf_to_vllm_mapper.map_name)
