@@ -140,6 +140,18 @@ def test_experts_keep_the_kernels_of_vllm(tmp_path, log):
     assert "2 of experts by vLLM's" in log[-1]
 
 
+def test_stacked_experts_reach_vllm_as_they_are_whatever_their_name():
+    from nibblemm.vllm._checkpoint import Checkpoint
+
+    name = "model.layers.0.block_sparse_moe.input_linear"
+    make, config = checkpoints.compressed_8_bits("float")
+    state = {f"{name}.{member}": torch.stack([t, t]) for member, t in make(64, 64).items()}
+    checkpoint = Checkpoint(config, {key: [*t.shape] for key, t in state.items()}, True)
+    passed = dict(checkpoint.decode(state.items(), torch.device("cpu"), DTYPE))
+    assert all(passed[key] is tensor for key, tensor in state.items())
+    assert checkpoint.refused == {name: "experts"}
+
+
 def test_a_method_that_we_cannot_read_stays_with_vllm(tmp_path, log):
     from vllm.config import ModelConfig
     from vllm.plugins import load_general_plugins

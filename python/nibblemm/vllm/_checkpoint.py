@@ -19,6 +19,7 @@ from nibblemm._format import MEMBERS
 from nibblemm._weight import Weight
 from nibblemm.checkpoints._config import method_in, reader_for
 from nibblemm.torch._description import METHOD
+from nibblemm.torch._layers import is_within
 from nibblemm.torch._loading import Settings
 from nibblemm.torch._parameter import storage_of, tensor_of
 from nibblemm.torch._saved_layers import layers_among, malformed_config
@@ -60,7 +61,8 @@ class Checkpoint:
                 "the config says that the model is quantized, but no safetensors file holds a "
                 "quantized layer"
             )
-        reasons = {name: self._refusal(name) for name in layers} if has_stock else {}
+        stacked = {key.rpartition(".")[0] for key, shape in shapes.items() if len(shape) == 3}
+        reasons = {name: self._refusal(name, stacked) for name in layers} if has_stock else {}
         self._members = {name: found for name, found in layers.items() if not reasons.get(name)}
         self._waiting: dict[str, dict[str, Tensor]] = {}
 
@@ -76,10 +78,11 @@ class Checkpoint:
     def _layout(self) -> Any:
         return _OwnLayout if method_in(self.config) == METHOD else reader_for(self.config)
 
-    def _refusal(self, name: str) -> str | None:
-        for kind, mark in (("experts", ".experts."), ("an embedding", ".embed_tokens.")):
-            if mark in f".{name}.":
-                return kind
+    def _refusal(self, name: str, stacked: set[str]) -> str | None:
+        if name in stacked or is_within(name, ["experts"]):
+            return "experts"
+        if is_within(name, ["embed_tokens"]):
+            return "an embedding"
         try:
             with malformed_config():
                 self._layout().check(self.config, name)
