@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import SPREAD, llama
-from engines import DTYPE, assert_agrees, layer_of, scheme, served, serving
+from engines import DTYPE, ON_GPU, TOKENS, assert_agrees, layer_of, scheme, served, serving
 
 from nibblemm.torch import from_pretrained, quantize_model
 from nibblemm.torch.transformers import NibblemmConfig
@@ -67,6 +67,39 @@ def test_a_dense_checkpoint_is_quantized_as_it_loads(tmp_path, log):
         assert_agrees(llm, model.float())
         assert layer_of(llm, "model.layers.1.mlp.gate_up_proj").weight.nbytes < 1024 * 256 * 0.6
     assert "5 in nf4-g64; 3 dense; 1 in lut4-g64" in log[-1]
+
+
+@pytest.mark.long
+def test_a_classifier_is_dense_and_so_keeps_its_bias(tmp_path, log):
+    """vLLM casts a bias that follows the weight to the weight's dtype."""
+    quantize_model(model := llama(transformers.LlamaForSequenceClassification), "w4a16-g64")
+    model.save_pretrained(tmp_path)
+    bias = torch.tensor([0.5, -0.25])
+    with serving(tmp_path, runner="pooling") as llm:
+        llm.apply_model(lambda served: served.load_weights([("score.bias", bias)]))
+        (found,) = llm.classify([{"prompt_token_ids": TOKENS}], use_tqdm=False)
+    wanted = (model(torch.tensor([TOKENS])).logits[0] + bias).softmax(-1)
+    assert found.outputs.probs == pytest.approx(wanted.tolist(), abs=0.01 if ON_GPU else 1e-4)
+    assert "8 in w4a16-g64; 1 dense" in log[-1]
+
+
+@pytest.mark.long
+def test_latent_attention_absorbs_the_exact_weight(tmp_path, monkeypatch):
+    """It stops once the weights are loaded, since attention of this kind cannot run on a CPU."""
+    from vllm.model_executor.layers.attention import mla_attention
+
+    def stop(layer, dtype, *_, **__):
+        absorbed.append(mla_attention.get_and_maybe_dequant_weights(layer, dtype).cpu())
+        raise InterruptedError
+
+    absorbed, sizes = [], {"num_key_value_heads": 4, "q_lora_rank": 128, "first_k_dense_replace": 2}
+    quantize_model(model := llama(transformers.DeepseekV3ForCausalLM, **sizes), "w8a8")
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(mla_attention, "split_kv_b_proj", stop)
+    with pytest.raises(InterruptedError), serving(tmp_path):
+        pass
+    wanted = model.model.layers[0].self_attn.kv_b_proj.weight.dequantize(DTYPE)
+    torch.testing.assert_close(absorbed[0], wanted)
 
 
 def test_random_weights_need_no_files(tmp_path, log):

@@ -42,8 +42,12 @@ def part_names(config: Any, prefix: str) -> list[str]:
     return [parent + dot + part for part in config.packed_modules_mapping.get(last, [last])]
 
 
-def _is_router(layer: Any, prefix: str) -> bool:
-    return isinstance(layer, ReplicatedLinear) and prefix.endswith(("gate", "router"))
+def _is_read_directly(layer: Any, prefix: str) -> bool:
+    """vLLM reads the weights of routers and classifiers. Those of latent attention it finds by
+    multiplying an identity matrix, which a scheme that rounds X would distort."""
+    if isinstance(layer, ReplicatedLinear) and prefix.endswith(("gate", "router", "score")):
+        return True
+    return prefix.endswith(("kv_b_proj", "indexer.wk", "weights_proj"))
 
 
 def _stock_method(config: Any, layer: Any, prefix: str) -> Any:
@@ -70,6 +74,8 @@ def choose_method(config: Any, layer: Any, prefix: str) -> Any:
     if is_head:
         if not any(name.endswith(prefix or "lm_head") for name in checkpoint.quantized):
             return None
-    elif (not scheme or _is_router(layer, prefix)) if patterns else checkpoint.dense >= {*names}:
+    elif _is_read_directly(layer, prefix) or (
+        not scheme if patterns else checkpoint.dense >= {*names}
+    ):
         return UnquantizedLinearMethod()
     return NibblemmLinearMethod(vllm_config, checkpoint, scheme, search)
