@@ -124,6 +124,23 @@ def test_a_reload_keeps_the_addresses_and_takes_the_values(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("saved", "layer", "blamed"), [(True, "o_proj", "o_proj"), (False, "q_proj", "qkv_proj")]
+)
+def test_a_reload_of_a_part_of_a_layer_is_refused(tmp_path, monkeypatch, saved, layer, blamed):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")  # as with LoRA; the other mode checks
+    model, key = llama(), f"model.layers.0.self_attn.{layer}.weight"
+    update = {"weights_iterator": [(key, model.get_parameter(key).data.clone())]}
+    if saved:
+        quantize_model(model, "w4a16-g64")
+    model.save_pretrained(tmp_path)
+    with (
+        serving(tmp_path, **({} if saved else scheme("w4a16-g64"))) as llm,
+        pytest.raises(ValueError, match=f"{blamed}: only some of its tensors came"),
+    ):
+        llm.collective_rpc("reload_weights", kwargs=update)
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({}, "the checkpoint is dense, so it needs a scheme"),

@@ -117,3 +117,8 @@ class Checkpoint:
                 self.latest = tensor_of(storage_of(weight, dtype))
                 yield f"{name}.weight", self.latest
                 self.latest = None
+
+    def take_unfinished(self) -> list[str]:
+        """The layers that lack a tensor. A rank gets no codes for the experts of other ranks."""
+        waiting, self._waiting = self._waiting, {}
+        return [name for name in waiting if not is_within(name, ["experts"])]

@@ -65,6 +65,7 @@ def _attach(model: Any, config: Any, vllm_config: Any) -> None:
             _get_ready(model, config, vllm_config, dtype)
 
     def process_weights_after_loading() -> None:
+        _check_finished(model, config)
         if finish:
             finish()
         get_ready()
@@ -73,10 +74,26 @@ def _attach(model: Any, config: Any, vllm_config: Any) -> None:
     model.process_weights_after_loading = process_weights_after_loading
 
 
+def _our_layers(model: Any) -> list[Any]:
+    methods = ((module, vars(module).get("quant_method")) for module in model.modules())
+    return [layer for layer, method in methods if isinstance(method, NibblemmLinearMethod)]
+
+
+def _check_finished(model: Any, config: Any) -> None:
+    """A layer takes its tensors only once all have come, and else would keep its old values."""
+    unfinished = config.checkpoint.take_unfinished()
+    for layer in _our_layers(model):
+        if pieces := layer.quant_method.intake.pieces:
+            unfinished.append(layer.prefix)
+            pieces.clear()
+    if unfinished:
+        raise ValueError(f"{unfinished[0]}: only some of its tensors came, and it needs them all")
+
+
 def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) -> None:
     kinds = LinearBase, ParallelLMHead, RoutedExperts
     layers = [module for module in model.modules() if isinstance(module, kinds)]
-    ours = [layer for layer in layers if isinstance(layer.quant_method, NibblemmLinearMethod)]
+    ours = _our_layers(model)
     _key_compiled_code(ours)
     _share_allocations([part for layer in ours for part in layer.quant_method.parts(layer)])
     max_m, about = vllm_config.scheduler_config.max_num_batched_tokens, vllm_config.model_config
