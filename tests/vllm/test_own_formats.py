@@ -111,6 +111,13 @@ def test_random_weights_need_no_files(tmp_path, log):
     assert "8 in w4a8" in log[-1]
 
 
+def test_random_weights_for_a_quantized_checkpoint_are_refused(tmp_path):
+    quantize_model(model := llama(), "w4a8")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="dummy needs"), serving(tmp_path, load_format="dummy"):
+        pass
+
+
 def test_a_reload_keeps_the_addresses_and_takes_the_values(tmp_path):
     models = llama(), llama()
     for index, model in enumerate(models):

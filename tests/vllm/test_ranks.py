@@ -4,7 +4,7 @@ import checkpoints
 import pytest
 import transformers
 from checkpoints import llama, write
-from engines import assert_agrees, on_two_ranks, serving
+from engines import DTYPE, assert_agrees, on_two_ranks, scheme, serving
 
 from nibblemm.torch import from_pretrained, quantize_model
 
@@ -26,6 +26,18 @@ def test_a_quantized_head_rotations_and_projections_that_were_saved_joined(tmp_p
     model.save_pretrained(tmp_path)
     with serving(tmp_path, tensor_parallel_size=2) as llm:
         assert_agrees(llm, model)
+
+
+@pytest.mark.long
+def test_real_weights_replace_random_ones(tmp_path):
+    model = llama().to(DTYPE)
+    model.save_pretrained(tmp_path)
+    quantize_model(model, {"lm_head": None, "*": "w4a16-g64"})
+    options = scheme("w4a16-g64") | {"tensor_parallel_size": 2, "load_format": "dummy"}
+    with serving(tmp_path, **options) as llm:
+        llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
+        llm.collective_rpc("reload_weights")
+        assert_agrees(llm, model.float())
 
 
 @pytest.mark.long

@@ -69,6 +69,12 @@ class Intake:
             piece = self._rows(given, taken) if len(taken) else given[:0]
         else:
             start, piece = 0, self._columns(given, traced_rank(load, k, self.k))
+        self._keep(start, piece)
+
+    def add_random(self) -> None:
+        self._keep(0, torch.randn(self.real_rows, self.k, device=self.device) / 1000)
+
+    def _keep(self, start: int, piece: Weight | Tensor) -> None:
         if isinstance(piece, Tensor):
             piece = piece.to(self.device, self.dtype, copy=True)
             if self.scheme:

@@ -63,14 +63,17 @@ class NibblemmLinearMethod(LinearMethodBase):
         layer = layer_ref()
         with fitting(), blaming(layer.prefix):
             self.intake.add(load, loaded, self._checkpoint.latest)
-            if not self.intake.is_whole():
-                return
-            joined = self.intake.joined()
-            if isinstance(joined, Tensor):
-                self._store(layer, (), [joined])
-                layer.quant_method = UnquantizedLinearMethod()
-            else:
-                self._store(layer, tuple(w._format for w in joined), [w._packed for w in joined])
+            self._store_if_whole(layer)
+
+    def _store_if_whole(self, layer: Any) -> None:
+        if not self.intake.is_whole():
+            return
+        joined = self.intake.joined()
+        if isinstance(joined, Tensor):
+            self._store(layer, (), [joined])
+            layer.quant_method = UnquantizedLinearMethod()
+        else:
+            self._store(layer, tuple(w._format for w in joined), [w._packed for w in joined])
 
     def _store(self, layer: Any, formats: tuple[Format, ...], tensors: list[Tensor]) -> None:
         columns, loader = self.intake.columns, layer.weight.weight_loader
@@ -99,17 +102,15 @@ class NibblemmLinearMethod(LinearMethodBase):
         return layer
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if (
-            not self.formats
-            and self._scheme
-            and self.vllm_config.load_config.load_format == "dummy"
-        ):
-            intake = self.intake
-            random = torch.randn(intake.real_rows, intake.k, device=intake.device) / 1000
-            intake.whole_k = intake.k
-            layer.weight.receive(lambda to, given: to[: len(given)].copy_(given), random)
         if not self.formats:
             raise ValueError(f"{layer.prefix}: the checkpoint lacks its weight, or a part of it")
+
+    def randomize(self, layer: Any) -> None:
+        if not self._scheme:
+            raise ValueError("the load format dummy needs a dense model's config and a scheme")
+        with blaming(layer.prefix):
+            self.intake.add_random()
+            self._store_if_whole(layer)
 
     def parts(self, layer: Any) -> list[Tensor]:
         """The packed bytes for each of `formats`."""

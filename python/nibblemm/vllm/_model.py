@@ -5,6 +5,7 @@ import hashlib
 import time
 from bisect import bisect
 from collections import Counter
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +17,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from nibblemm._native import PACKED_VERSION
 from nibblemm.torch._layers import check_all_match
@@ -43,6 +45,8 @@ def watch_new_models() -> None:
         if (config := next(ours, None)) is not None:
             with fitting():
                 _attach(model, config, vllm_config)
+            if isinstance(loader, DummyModelLoader):
+                loader.load_weights = functools.partial(_load_random, loader.load_weights)
         return model
 
     BaseModelLoader.create_model = create_model
@@ -72,6 +76,13 @@ def _attach(model: Any, config: Any, vllm_config: Any) -> None:
 
     model.load_weights = load_weights
     model.process_weights_after_loading = process_weights_after_loading
+
+
+def _load_random(load: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    """Ours come last, since vLLM would fill them with bytes that make no valid scales."""
+    load(model, *args, **kwargs)
+    for layer in _our_layers(model):
+        layer.quant_method.randomize(layer)
 
 
 def _our_layers(model: Any) -> list[Any]:
