@@ -34,6 +34,20 @@ def test_lora(tmp_path):
             assert_agrees(llm, model)
 
 
+@pytest.mark.long
+def test_a_quantized_draft_beside_a_target_that_has_a_scheme(tmp_path, log):
+    model, draft = llama().to(DTYPE), llama(num_hidden_layers=1)
+    model.save_pretrained(tmp_path / "target")
+    quantize_model(model, {"lm_head": None, "*": "w8a16"})
+    quantize_model(draft, "nf4-g64")
+    draft.save_pretrained(tmp_path / "draft")
+    guessing = {"method": "draft_model", "model": str(tmp_path / "draft")}
+    guessing |= {"num_speculative_tokens": 2}
+    with serving(tmp_path / "target", speculative_config=guessing, **scheme("w8a16")) as llm:
+        assert_agrees(llm, model.float())
+    assert "4 in nf4-g64" in log[-1]
+
+
 def test_batch_invariance(tmp_path, monkeypatch):
     """Of our layers. On a CPU, vLLM's others make no such promise."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from nibblemm.torch._layers import first_match, patterns_of
+from nibblemm.torch._layers import check_all_match, first_match, patterns_of
 from nibblemm.vllm._method import NibblemmLinearMethod
 from nibblemm.vllm._stock import METHOD
 
@@ -19,11 +19,9 @@ _EXAMPLE = f"--additional-config.{METHOD}.scheme w4a16-g128"
 
 def dense_options(config: Any, vllm_config: Any) -> tuple[dict[str, str | None], bool]:
     """The schemes by patterns of names, and whether to search. None for a quantized checkpoint."""
-    options = vllm_config.additional_config.get(METHOD, {})
     if config.quantization:
-        if options and vllm_config.quant_config is config:
-            raise ValueError(f"the checkpoint is quantized already: remove the options {options}")
         return {}, False
+    options = vllm_config.additional_config.get(METHOD, {})
     if not isinstance(options, dict) or options.keys() - {"scheme", "search"}:
         raise ValueError(f"the options are {options!r}; they may be scheme and search: {_EXAMPLE}")
     if not options.get("scheme"):
@@ -31,6 +29,15 @@ def dense_options(config: Any, vllm_config: Any) -> tuple[dict[str, str | None],
     if not isinstance(search := options.get("search", False), bool):
         raise ValueError(f"search is {search!r}; it must be true or false")
     return patterns_of(options["scheme"]), search
+
+
+def check_options_apply(config: Any, model: Any, vllm_config: Any) -> None:
+    if config.quantization and (options := vllm_config.additional_config.get(METHOD)):
+        raise ValueError(f"the checkpoint is quantized already: remove the options {options}")
+    if vllm_config.parallel_config.pipeline_parallel_size == 1:  # else others have layers too
+        layers = (module for module in model.modules() if isinstance(module, LinearBase))
+        names = [name for layer in layers for name in part_names(config, layer.prefix)]
+        check_all_match(dense_options(config, vllm_config)[0], names)
 
 
 def part_names(config: Any, prefix: str) -> list[str]:

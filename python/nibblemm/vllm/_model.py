@@ -20,8 +20,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from nibblemm._native import PACKED_VERSION
-from nibblemm.torch._layers import check_all_match
-from nibblemm.vllm._choice import dense_options, part_names
+from nibblemm.vllm._choice import check_options_apply, part_names
 from nibblemm.vllm._method import NibblemmLinearMethod
 from nibblemm.vllm._products import prepare_products
 from nibblemm.vllm._stock import METHOD
@@ -38,12 +37,16 @@ def watch_new_models() -> None:
     create = BaseModelLoader.create_model
 
     @functools.wraps(create)
-    def create_model(loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        model = create(loader, vllm_config, *args, **kwargs)
+    def create_model(
+        loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        model = create(loader, vllm_config, model_config, *args, **kwargs)
         configs = (m.quant_config for m in model.modules() if hasattr(m, "quant_config"))
         ours = (c for c in configs if hasattr(c, "get_name") and c.get_name() == METHOD)
         if (config := next(ours, None)) is not None:
             with fitting():
+                if model_config.runner_type != "draft":  # the options are meant for its target
+                    check_options_apply(config, model, vllm_config)
                 _attach(model, config, vllm_config)
             if isinstance(loader, DummyModelLoader):
                 loader.load_weights = functools.partial(_load_random, loader.load_weights)
@@ -55,10 +58,6 @@ def watch_new_models() -> None:
 def _attach(model: Any, config: Any, vllm_config: Any) -> None:
     device, dtype = torch.empty(0).device, torch.get_default_dtype()
     load, finish = model.load_weights, getattr(model, "process_weights_after_loading", None)
-    patterns, _ = dense_options(config, vllm_config)
-    if vllm_config.parallel_config.pipeline_parallel_size == 1:  # else others have layers too
-        layers = (module for module in model.modules() if isinstance(module, LinearBase))
-        check_all_match(patterns, [name for m in layers for name in part_names(config, m.prefix)])
 
     def load_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
         return load(config.checkpoint.decode(weights, device, dtype), *args, **kwargs)
