@@ -66,10 +66,13 @@ def seed():
 
 @pytest.fixture
 def log():
-    """A list of the plug-in's lines."""
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger = logging.getLogger("vllm.plugins.nibblemm")
-    logger.addHandler(handler)
+    """A list of the plug-in's lines. The first engine of a process would remove a handler."""
+
+    def keep(record):
+        lines.append(record.getMessage())
+        return True
+
+    lines, logger = [], logging.getLogger("vllm.plugins.nibblemm")
+    logger.addFilter(keep)
     yield lines
-    logger.removeHandler(handler)
+    logger.removeFilter(keep)
