@@ -48,6 +48,14 @@ def test_a_quantized_draft_beside_a_target_that_has_a_scheme(tmp_path, log):
     assert "4 in nf4-g64" in log[-1]
 
 
+@pytest.mark.long
+def test_offloading_says_that_it_leaves_our_layers(tmp_path, log):
+    write(tmp_path, checkpoints.awq())
+    with serving(tmp_path, cpu_offload_gb=1) as llm:
+        assert_agrees(llm, from_pretrained(tmp_path, dtype="float32"))
+    assert log[0] == "--cpu-offload-gb moves none of nibblemm's layers off the GPU"
+
+
 def test_batch_invariance(tmp_path, monkeypatch):
     """Of our layers. On a CPU, vLLM's others make no such promise."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")

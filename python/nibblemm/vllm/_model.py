@@ -107,6 +107,8 @@ def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) ->
     _key_compiled_code(ours)
     if not vllm_config.model_config.enable_sleep_mode:  # its pool frees nothing while we load
         _share_allocations([part for layer in ours for part in layer.quant_method.parts(layer)])
+    if ours and vllm_config.offload_config.uva.cpu_offload_gb:
+        logger.warning("--cpu-offload-gb moves none of nibblemm's layers off the GPU")
     max_m, about = vllm_config.scheduler_config.max_num_batched_tokens, vllm_config.model_config
     if about.is_multimodal_model or about.use_mla:
         max_m = max(max_m, _MOST_UNBATCHED_ROWS)
