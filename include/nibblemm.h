@@ -270,7 +270,16 @@ enum {
      * its neighbours hold, and whichever config runs. Fewer configs are offered. */
     NMM_BATCH_INVARIANT = 8,
     /* Each run of the plan lists an NMM_RESIDUAL. nmm_linear sets this flag by itself. */
-    NMM_WITH_RESIDUAL = 16
+    NMM_WITH_RESIDUAL = 16,
+    /* At most one activation. It takes X * W^T + bias in fp32, before any residual is added. */
+    NMM_RELU = 32,
+    NMM_RELU2 = 64, /* the square of ReLU */
+    NMM_SILU = 128,
+    NMM_GELU = 256,
+    NMM_GELU_TANH = 512,
+    /* W is a gate's rows and then as many others, and Y has N / 2 columns: the activation of the
+     * first half of the sums, times the second half. */
+    NMM_GATED = 1024
 };
 
 /* What an operand beside X, W and Y is for. */
@@ -279,7 +288,7 @@ typedef enum nmm_role {
     NMM_X_SCALES = 1, /* these three have members of nmm_call too, which describe them */
     NMM_BIAS = 2,
     NMM_ROW_SCALES = 3,
-    /* Floating point [M, N], added in fp32 after the bias, before Y is rounded. It may be Y itself,
+    /* Floating point, in Y's shape, added last in fp32, before Y is rounded. It may be Y itself,
      * with the same dtype and strides. A plan needs NMM_WITH_RESIDUAL. */
     NMM_RESIDUAL = 4,
     /* With a stack, and only then: adjacent I32 [experts], on the device. Expert e multiplies the
@@ -300,7 +309,7 @@ typedef struct nmm_call {
     nmm_array x;        /* [M, K]: floating point, or codes; w4a4 takes NMM_I8 as well as NMM_I4 */
     nmm_array x_scales; /* with codes: floating point [M, x_scale_cols] */
     nmm_array bias;     /* optional: floating point [N] */
-    nmm_array y;        /* floating point [M, N] */
+    nmm_array y;        /* floating point [M, N], or [M, N / 2] with NMM_GATED */
     void *workspace;    /* aligned to NMM_ALIGNMENT; its contents do not matter */
     size_t workspace_bytes;
     void *stream;
@@ -388,17 +397,9 @@ NMM_API nmm_status nmm_quantize_activations(nmm_context *context, const nmm_weig
 
 /* ---- Mixtures of experts ---- */
 
-typedef enum nmm_activation {
-    NMM_SILU = 0,
-    NMM_RELU = 1,
-    NMM_RELU2 = 2, /* the square of ReLU */
-    NMM_GELU = 3,
-    NMM_GELU_TANH = 4
-} nmm_activation;
-
 /* y[m] = sum over j, in order, of weights[m, j] * down[e](activation(gate) * (up + beta)), where
  * e = ids[m, j], and gate and up are the halves of gate_up[e](x[m]). An id that names no expert
- * adds nothing. Each product's result is rounded to the dtype of X. */
+ * adds nothing. What goes into `down`, and what comes out, is rounded to the dtype of X. */
 typedef struct nmm_moe_call {
     const nmm_weight *gate_up; /* a stack of [2I, H]; or of [I, H], for activation(gate) alone */
     const nmm_weight *down;    /* a stack of [H, I] */
@@ -406,7 +407,7 @@ typedef struct nmm_moe_call {
     nmm_array ids;             /* I32 [M, k] */
     nmm_array weights;         /* floating point [M, k] */
     nmm_array gate_up_bias, down_bias; /* optional: floating point, a row for each expert */
-    nmm_activation activation;
+    uint32_t activation;               /* one flag, such as NMM_GELU; 0 stands for NMM_SILU */
     float limit; /* if above 0, first gate = min(gate, limit), and up is clamped to +-limit */
     float alpha; /* NMM_SILU gives gate * sigmoid(alpha * gate); 0 stands for 1 */
     float beta;
@@ -417,8 +418,8 @@ typedef struct nmm_moe_call {
     int64_t reserved[32];
 } nmm_moe_call;
 
-/* Runs both products as nmm_linear would, with NMM_OVERLAP and these options, which name no config.
- * It reads no routing on the host, so one CUDA graph serves any. */
+/* Runs both products as nmm_linear would, with NMM_OVERLAP and these options, which name no config
+ * and no activation. It reads no routing on the host, so one CUDA graph serves any. */
 NMM_API nmm_status nmm_moe(nmm_context *context, const nmm_moe_call *call,
                            const nmm_plan_options *options);
 /* The workspace that nmm_moe needs for this call, which must be whole but for that. It grows with

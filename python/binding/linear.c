@@ -79,15 +79,13 @@ PyObject *moe(PyObject *Py_UNUSED(module), PyObject *args) {
     nmm_moe_call call = {.gate_up = &gate_up, .down = &down};
     nmm_plan_options options = demand;
     nmm_array workspace = {0};
-    int activation = 0;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&O&O&O&(ifffp)IO&", to_pointer, &context, to_pointer,
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&O&O&O&(Ifffp)IO&", to_pointer, &context, to_pointer,
                           &call.stream, to_weight, &gate_up, to_weight, &down, to_array, &call.x,
                           to_array, &call.y, to_array, &call.ids, to_array, &call.weights, to_array,
-                          &call.gate_up_bias, to_array, &call.down_bias, &activation, &call.limit,
-                          &call.alpha, &call.beta, &call.weights_on_input, &options.flags, to_array,
-                          &workspace))
+                          &call.gate_up_bias, to_array, &call.down_bias, &call.activation,
+                          &call.limit, &call.alpha, &call.beta, &call.weights_on_input,
+                          &options.flags, to_array, &workspace))
         return NULL;
-    call.activation = (nmm_activation)activation;
     call.workspace = workspace.data;
     call.workspace_bytes = (size_t)workspace.cols;
     size_t missing = 0;
@@ -95,6 +93,18 @@ PyObject *moe(PyObject *Py_UNUSED(module), PyObject *args) {
     WITHOUT_GIL(status = call.workspace ? nmm_moe(context, &call, &options)
                                         : nmm_moe_workspace(context, &call, &options, &missing));
     return status == NMM_OK ? PyLong_FromSize_t(missing) : none_or_raise(status);
+}
+
+int add_features(PyObject *module) {
+    PyObject *flags = PyDict_New();
+    for (int i = 0; feature_at(i); i++) {
+        PyObject *flag = flags ? PyLong_FromUnsignedLong(feature_at(i)->flag) : NULL;
+        if (!flag || PyDict_SetItemString(flags, feature_at(i)->tag, flag) < 0) Py_CLEAR(flags);
+        Py_XDECREF(flag);
+    }
+    int result = PyModule_AddObjectRef(module, "FEATURES", flags);
+    Py_XDECREF(flags);
+    return result;
 }
 
 int add_operand_rules(PyObject *module) {

@@ -10,6 +10,7 @@ PyObject *linear(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *set_demand(PyObject *module, PyObject *args);
 /* Sets OPERAND_RULES. Negative if it raises. */
 int add_operand_rules(PyObject *module);
+int add_features(PyObject *module);
 /* With no workspace, it only returns the size of one. */
 PyObject *moe(PyObject *module, PyObject *args);
 

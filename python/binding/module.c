@@ -261,7 +261,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void) {
     contexts = PyDict_New();
     PyObject *module = contexts ? PyModule_Create(&definition) : NULL;
-    if (module && (add_operand_rules(module) < 0 ||
+    if (module && (add_operand_rules(module) < 0 || add_features(module) < 0 ||
                    PyModule_AddStringConstant(module, "VERSION", nmm_version()) < 0 ||
                    PyModule_AddIntConstant(module, "PACKED_VERSION", nmm_packed_version()) < 0 ||
                    PyModule_AddIntConstant(module, "MEASURE", NMM_MEASURE) < 0 ||

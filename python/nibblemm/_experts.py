@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nibblemm._gate import gate_flags
 from nibblemm._linear import product_flags, run_product
 from nibblemm._mixture import Formula, Mixture, check_formula, check_shapes, run_mixture
 from nibblemm._place import Array
@@ -35,6 +36,8 @@ def grouped_linear(
     ends: Array,
     bias: Array | None = None,
     *,
+    activation: str | None = None,
+    gated: bool = False,
     x_scales: Array | None = None,
     out_dtype: Any = None,
     config: str | None = None,
@@ -58,7 +61,7 @@ def grouped_linear(
     ends = np.ascontiguousarray(ends) if isinstance(ends, np.ndarray) else ends.contiguous()
     flags = product_flags(fast_accumulation, overlap, batch_invariant)
     operands = {"ends": ends, "bias": bias, "x_scales": x_scales}
-    return run_product(w, x, operands, out_dtype, config, flags)
+    return run_product(w, x, operands, out_dtype, config, flags | gate_flags(activation, gated))
 
 
 def moe(

@@ -49,7 +49,7 @@ def write_file(
     tensors = dict(others)
     metadata = {VERSION_KEY: str(version_for(w._format for w in weights.values())), **notes}
     for name, weight in weights.items():
-        n, k = weight.shape[-2:]
+        n, k = weight._format.n, weight._format.k
         metadata |= {f"{name}.scheme": weight.scheme, f"{name}.n": str(n), f"{name}.k": str(k)}
         metadata[f"{name}.members"] = " ".join(weight._format.members)
         for member, array in _plain.unpack(weight._format, weight._packed).items():

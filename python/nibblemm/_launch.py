@@ -3,6 +3,7 @@
 from nibblemm import _native
 from nibblemm._dtypes import E4M3, F32, FLOATS, I4, U8
 from nibblemm._format import Format
+from nibblemm._gate import output_cols
 from nibblemm._place import Array, Operand, Place
 from nibblemm._places import operand_on, optional_on, place_of
 from nibblemm._product import RULES, Product, activation_layout, check_columns, check_rows
@@ -28,7 +29,7 @@ def _listed(place: Place, product: Product, name: str, array: Array) -> tuple[in
     if not rule.follows_x:
         return rule.role, optional_on(place, name, array)
     place_of(name, array)
-    return rule.role, operand_on(place, name, check_rows(product.fmt, product.x, name, array))
+    return rule.role, operand_on(place, name, check_rows(product, name, array))
 
 
 def multiply(product: Product) -> Array:
@@ -42,9 +43,9 @@ def multiply(product: Product) -> Array:
     check_columns(fmt, x, x_dtype == U8)
     if x_dtype not in FLOATS:
         x_operand, x_dtype = _as_codes(fmt, x_operand), F32
-    y_dtype = product.out_dtype or x_dtype
-    y = place.empty((*x.shape[:-1], fmt.n), y_dtype)
-    y_operand = (place.address(y), y_dtype, x_operand[2], fmt.n, 0, 0, y)
+    y_dtype, n = product.out_dtype or x_dtype, output_cols(fmt, product.flags)
+    y = place.empty((*x.shape[:-1], n), y_dtype)
+    y_operand = (place.address(y), y_dtype, x_operand[2], n, 0, 0, y)
     others = product.operands.items()
     listed = [_listed(place, product, name, array) for name, array in others if array is not None]
     weight = weight_place.weight(fmt, product.packed)

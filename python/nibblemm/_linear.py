@@ -7,6 +7,7 @@ import numpy as np
 
 from nibblemm import _native
 from nibblemm._dtypes import BF16, E4M3, F32, FLOATS, I8, U8, dtype_id
+from nibblemm._gate import gate_flags
 from nibblemm._launch import multiply, quantize_rows
 from nibblemm._place import NUMPY, Array
 from nibblemm._places import float_output, place_of
@@ -46,16 +47,20 @@ def linear(
     out_dtype: Any = None,
     config: str | None = None,
     *,
+    activation: str | None = None,
+    gated: bool = False,
     residual: Array | None = None,
     fast_accumulation: bool = False,
     overlap: bool = False,
     batch_invariant: bool = False,
 ) -> Array:
-    """x @ W.T + bias + residual, for `x` of [..., K]. A GPU queues it on torch's current stream.
+    """activation(x @ W.T + bias) + residual, for `x` of [..., K], on torch's current stream.
 
     x_scales: makes `x` codes, as `quantize_activations` gives them. [..., scales a row], or [...].
     out_dtype: by default that of `x`, or float32 for codes.
     config: a name from `configs`, in place of the library's choice.
+    activation: "relu", "relu2", "silu", "gelu" or "gelu_tanh".
+    gated: W is `concat([gate, up])`, and the result has N / 2 columns: activation(gate) * up.
     residual: floating point, in the shape of the result. It is added before the one rounding.
     fast_accumulation: lets fp8 on Hopper keep its sum in the tensor core, with about 13 bits.
     overlap: from Hopper on, start while the stream's previous kernel still runs.
@@ -64,7 +69,7 @@ def linear(
     check_weight("w", w)
     operands = {"bias": bias, "x_scales": x_scales, "residual": residual}
     flags = product_flags(fast_accumulation, overlap, batch_invariant)
-    return run_product(w, x, operands, out_dtype, config, flags)
+    return run_product(w, x, operands, out_dtype, config, flags | gate_flags(activation, gated))
 
 
 def run_product(
@@ -105,6 +110,8 @@ def configs(
     m: int,
     x_dtype: Any = None,
     *,
+    activation: str | None = None,
+    gated: bool = False,
     fast_accumulation: bool = False,
     overlap: bool = False,
     batch_invariant: bool = False,
@@ -116,4 +123,5 @@ def configs(
     check_weight("w", w)
     problem = (w._format.raw, activation_dtype(w, x_dtype), row_count(m))
     flags = product_flags(fast_accumulation, overlap, batch_invariant)
+    flags |= gate_flags(activation, gated)
     return _native.list_configs(place_of("w", w._packed).context, *problem, flags)

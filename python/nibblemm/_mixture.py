@@ -6,11 +6,9 @@ from typing import NamedTuple
 from nibblemm import _native
 from nibblemm._dtypes import FLOATS, U8, dtype_id
 from nibblemm._format import Format
+from nibblemm._gate import activation_flag
 from nibblemm._place import Array
 from nibblemm._places import operand_on, optional_on, place_of
-
-ACTIVATIONS = ("silu", "relu", "relu2", "gelu", "gelu_tanh")
-"""In nmm_activation's order."""
 
 
 class Formula(NamedTuple):
@@ -36,10 +34,7 @@ class Mixture(NamedTuple):
 
 def check_formula(formula: Formula, is_gated: bool) -> None:
     activation, _, alpha, beta, _ = formula
-    if activation not in ACTIVATIONS:
-        raise ValueError(
-            f"activation is {activation!r}; it must be one of {', '.join(ACTIVATIONS)}"
-        )
+    activation_flag(activation)
     if not (0 < abs(alpha) < math.inf and abs(beta) < math.inf):
         raise ValueError(f"alpha is {alpha} and beta {beta}; both must be finite, and alpha not 0")
     if alpha != 1 and activation != "silu":
@@ -84,7 +79,7 @@ def run_mixture(mixture: Mixture) -> Array:
         operand_on(stacks, "weights", weights),
         optional_on(stacks, "gate_up_bias", biases[0]),
         optional_on(stacks, "down_bias", biases[1]),
-        (ACTIVATIONS.index(formula.activation), *formula[1:]),
+        (activation_flag(formula.activation), *formula[1:]),
         flags,
     )
     if size := _native.moe(*call, None):

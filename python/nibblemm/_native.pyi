@@ -21,6 +21,8 @@ ALIGNED_X: int
 BATCH_INVARIANT: int
 MEASURE: int
 EXHAUSTIVE: int
+# by tag: the flag
+FEATURES: dict[str, int]
 # by name: role, flag, and whether it has a row for each of X
 OPERAND_RULES: dict[str, tuple[int, int, bool]]
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from nibblemm import _native
+from nibblemm._gate import gate_flags
 from nibblemm._linear import activation_dtype, output_dtype, product_flags, row_count
 from nibblemm._places import place_of
 from nibblemm._product import operand_flags
@@ -18,6 +19,8 @@ def prepare(
     x_dtype: Any = None,
     out_dtype: Any = None,
     *,
+    activation: str | None = None,
+    gated: bool = False,
     fast_accumulation: bool = False,
     overlap: bool = False,
     batch_invariant: bool = False,
@@ -26,6 +29,7 @@ def prepare(
     """Compiles and loads, on all cores, every kernel that `linear` needs for these weights and up
     to `max_m` rows. The other arguments are those of `tune`."""
     flags = product_flags(fast_accumulation, overlap, batch_invariant) | operand_flags(operands)
+    flags |= gate_flags(activation, gated)
     problems: dict[tuple[int, bytes, int, int], None] = {}
     for i, w in enumerate(weights):
         check_weight(f"weights[{i}]", w)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nibblemm import _native
 from nibblemm._dtypes import E4M3, I4, I8, U8
 from nibblemm._format import Format
+from nibblemm._gate import output_cols
 from nibblemm._place import Array
 
 
@@ -63,10 +64,10 @@ def activation_layout(fmt: Format, pack: bool) -> tuple[int, int]:
     return E4M3 if fmt.x_code_dtype == E4M3 else I8, fmt.k
 
 
-def check_rows(fmt: Format, x: Array, name: str, array: Array) -> Array:
+def check_rows(product: Product, name: str, array: Array) -> Array:
     """An operand that follows X, with an axis for its columns."""
-    rows, shape = tuple(x.shape[:-1]), tuple(array.shape)
-    cols = fmt.x_scale_cols if name == "x_scales" else fmt.n
+    fmt, rows, shape = product.fmt, tuple(product.x.shape[:-1]), tuple(array.shape)
+    cols = fmt.x_scale_cols if name == "x_scales" else output_cols(fmt, product.flags)
     if name == "x_scales" and cols == 1 and shape == rows:
         return array[..., None]
     if cols and shape != (*rows, cols):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nibblemm import _native
+from nibblemm._gate import gate_flags
 from nibblemm._linear import activation_dtype, output_dtype, product_flags, row_count
 from nibblemm._places import place_of
 from nibblemm._product import operand_flags
@@ -48,6 +49,8 @@ def tune(
     *,
     exhaustive: bool = False,
     seconds: float | None = None,
+    activation: str | None = None,
+    gated: bool = False,
     fast_accumulation: bool = False,
     overlap: bool = False,
     batch_invariant: bool = False,
@@ -66,6 +69,7 @@ def tune(
     check_weight("w", w)
     place = place_of("w", w._packed)
     x_id = activation_dtype(w, x_dtype)
+    flags = product_flags(fast_accumulation, overlap, batch_invariant)
     return _native.tune(
         place.context,
         place.stream(),
@@ -73,7 +77,7 @@ def tune(
         x_id,
         output_dtype(x_id, out_dtype),
         row_count(m),
-        product_flags(fast_accumulation, overlap, batch_invariant) | operand_flags(operands),
+        flags | gate_flags(activation, gated) | operand_flags(operands),
         *_demand(exhaustive, seconds),
     )
 

@@ -72,6 +72,8 @@ static nmm_status compile_all(settings *s, nmm_context *device) {
         nmm_format rounded;
         TRY(parse_rounding_k(item->scheme, item->size.n, item->size.k, &rounded));
         if (any_shape) item->size.k = rounded.k;
+        if (any_shape && operation_has(s->operation, NMM_GATED))
+            item->size.n = round_up(item->size.n, i % 2 ? 2 : 2 * BLOCK_ROWS);
         TRY(problem_at(s, item->scheme, item->size, &item->problem));
         TRY(list_candidates(s, device, &item->problem, false, &item->configs));
     }

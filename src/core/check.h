@@ -51,7 +51,8 @@ nmm_status add_operand_flags(const nmm_call *call, uint32_t *flags);
 /* Checks all of a call but its workspace. */
 nmm_status check_call(nmm_context *context, const problem *p, const nmm_call *call, operands *o);
 /* Fills the job, but for its places in the workspace, whose size is not checked. */
-nmm_status check_moe_call(nmm_context *context, const nmm_moe_call *call, moe_job *job);
+nmm_status check_moe_call(nmm_context *context, const nmm_moe_call *call, moe_job *job,
+                          gate_terms *terms);
 nmm_status check_workspace(nmm_context *context, const problem *p, const nmm_call *call,
                            size_t needed, operands *o);
 

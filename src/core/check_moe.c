@@ -4,9 +4,6 @@
 
 #include "core/check.h"
 
-_Static_assert(ACTIVATION_SILU == (int)NMM_SILU && ACTIVATION_GELU_TANH == (int)NMM_GELU_TANH,
-               "portable code numbers the activations as the header does");
-
 static nmm_status check_stack(nmm_context *context, const char *name, const nmm_weight *weight,
                               view *packed) {
     if (!weight) return REFUSE("%s is NULL", name);
@@ -28,21 +25,19 @@ static nmm_status check_pair(const nmm_format *first, const nmm_format *second) 
                   second->experts, second->n, second->k, first->experts, first->n, first->k);
 }
 
-static nmm_status check_formula(const nmm_moe_call *call, moe_job *job) {
-    if ((unsigned)call->activation > NMM_GELU_TANH)
-        return REFUSE("activation: it is %d; it must be an nmm_activation", (int)call->activation);
+static nmm_status check_formula(const nmm_moe_call *call, gate_terms *terms) {
+    if (call->activation & ~(uint32_t)ACTIVATION_FLAGS || __builtin_popcount(call->activation) > 1)
+        return REFUSE("activation: it is %u; it must be one flag, such as NMM_SILU",
+                      call->activation);
     if (!(call->limit >= 0)) return REFUSE("limit: it is %g; it must be above 0", call->limit);
     if (!isfinite(call->alpha) || !isfinite(call->beta))
         return REFUSE("alpha and beta: they are %g and %g; both must be finite", call->alpha,
                       call->beta);
-    job->activation = (int)call->activation;
-    job->limit = call->limit > 0 ? call->limit : INFINITY;
-    job->alpha = call->alpha != 0 ? call->alpha : 1;
-    job->beta = call->beta;
-    job->weights_on_input = call->weights_on_input != 0;
-    if (job->alpha != 1 && call->activation != NMM_SILU)
+    *terms = (gate_terms){call->limit > 0 ? call->limit : INFINITY,
+                          call->alpha != 0 ? call->alpha : 1, call->beta};
+    if (terms->alpha != 1 && call->activation & ~(uint32_t)NMM_SILU)
         return REFUSE("alpha: it is %g, but only SiLU takes one", call->alpha);
-    if (job->beta != 0 && call->gate_up->format.n == call->down->format.k)
+    if (call->beta != 0 && call->gate_up->format.n == call->down->format.k)
         return REFUSE("beta: it is %g, but these experts have no gate", call->beta);
     return NMM_OK;
 }
@@ -53,7 +48,8 @@ static nmm_status check_bias(nmm_context *context, const char *name, const nmm_a
     return bias->data ? check_array(context, bias, rule, v) : NMM_OK;
 }
 
-nmm_status check_moe_call(nmm_context *context, const nmm_moe_call *call, moe_job *job) {
+nmm_status check_moe_call(nmm_context *context, const nmm_moe_call *call, moe_job *job,
+                          gate_terms *terms) {
     CHECK_GIVEN(call);
     CHECK_RESERVED("call", call);
     enum { GATE_UP, DOWN, X, IDS, WEIGHTS, GATE_UP_BIAS, DOWN_BIAS, INPUTS };
@@ -77,8 +73,12 @@ nmm_status check_moe_call(nmm_context *context, const nmm_moe_call *call, moe_jo
     TRY(check_array(context, &call->weights, picks, &in[WEIGHTS]));
     TRY(check_bias(context, names[GATE_UP_BIAS], &call->gate_up_bias, first, &in[GATE_UP_BIAS]));
     TRY(check_bias(context, names[DOWN_BIAS], &call->down_bias, second, &in[DOWN_BIAS]));
-    *job = (moe_job){.x = in[X], .ids = in[IDS], .weights = in[WEIGHTS], .experts = first->experts};
-    TRY(check_formula(call, job));
+    *job = (moe_job){.x = in[X],
+                     .ids = in[IDS],
+                     .weights = in[WEIGHTS],
+                     .experts = first->experts,
+                     .weights_on_input = call->weights_on_input != 0};
+    TRY(check_formula(call, terms));
     TRY(check_array(context, &call->y, (array_rule){"y", FLOAT_DTYPES, m, h, .output = true},
                     &job->y));
     view workspace = dense_view(call->workspace_bytes ? call->workspace : NULL, NMM_U8, 1,

@@ -57,7 +57,12 @@ nmm_status check_problem(const nmm_problem *given, const nmm_plan_options *optio
     TRY(format_layout(&p->format, &p->layout));
     if (p->layout.experts && operation_has(p->operation, NMM_WITH_RESIDUAL))
         return REFUSE("residual: a product with a stack takes none");
-    p->y_cols = p->format.n;
+    if (__builtin_popcount(p->operation.flags & ACTIVATION_FLAGS) > 1)
+        return REFUSE("options: flags 0x%x name more than one activation", options->flags);
+    bool gated = operation_has(p->operation, NMM_GATED);
+    if (gated && p->format.n % 2)
+        return REFUSE("gated: N is %" PRId64 "; it must be even", p->format.n);
+    p->y_cols = gated ? p->format.n / 2 : p->format.n;
     TRY(check_dtype("x", p->x_dtype, FLOAT_DTYPES | x_code_dtypes(&p->layout)));
     TRY(check_dtype("y", p->y_dtype, FLOAT_DTYPES));
     TRY(check_m("max_m", given->max_m, p->format.n));

@@ -7,7 +7,7 @@
 #include <stddef.h>
 
 #include "core/problem.h"
-#include "portable/view.h"
+#include "portable/gate.h"
 
 /* What an operand's rows or columns follow. */
 typedef enum operand_axis {
@@ -67,8 +67,9 @@ uint32_t operand_flags(void);
 typedef struct operands {
     const uint8_t *weight;
     view x, y;
-    view by_role[ROLES]; /* with no data where it is absent */
-    bool leaves_rest;    /* rows that no expert has are never read, and so need no zeros */
+    view by_role[ROLES];    /* with no data where it is absent */
+    bool leaves_rest;       /* rows that no expert has are never read, and so need no zeros */
+    const gate_terms *gate; /* NULL, except in a mixture of experts */
     uint8_t *workspace;
     void *stream;
 } operands;

@@ -9,6 +9,12 @@ static const feature features[] = {
     {NMM_OVERLAP, "overlap", "overlap", "--overlap", "let launches overlap (NMM_OVERLAP)"},
     {NMM_BATCH_INVARIANT, "batch invariant", "invariant", "--batch-invariant",
      "give a row the same bits in any batch"},
+    {NMM_RELU, "relu", "relu", "--relu", "apply ReLU"},
+    {NMM_RELU2, "relu2", "relu2", "--relu2", "apply the square of ReLU"},
+    {NMM_SILU, "silu", "silu", "--silu", "apply SiLU"},
+    {NMM_GELU, "gelu", "gelu", "--gelu", "apply GELU"},
+    {NMM_GELU_TANH, "gelu_tanh", "gelu_tanh", "--gelu-tanh", "apply GELU's tanh form"},
+    {NMM_GATED, "gated", "gated", "--gated", "multiply the first half of N by the second"},
 };
 
 const feature *feature_at(int index) {

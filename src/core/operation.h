@@ -13,6 +13,9 @@ typedef struct feature {
     const char *option, *help; /* of the command */
 } feature;
 
+#define ACTIVATION_FLAGS (NMM_RELU | NMM_RELU2 | NMM_SILU | NMM_GELU | NMM_GELU_TANH)
+#define GATE_FLAGS (ACTIVATION_FLAGS | NMM_GATED)
+
 /* NULL past the last. */
 const feature *feature_at(int index);
 uint32_t feature_flags(void);

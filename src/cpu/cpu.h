@@ -2,6 +2,7 @@
 #ifndef NMM_CPU_CPU_H
 #define NMM_CPU_CPU_H
 
+#include "core/parallel.h"
 #include "cpu/kernel_set.h"
 
 typedef struct instruction_set {
@@ -17,6 +18,9 @@ const kernel_set *kernels_of(const nmm_context *context);
 void cpu_describe(nmm_context *context, nmm_device_info *info);
 nmm_status cpu_run_rows_job(nmm_context *context, const rows_job *job, void *stream);
 nmm_status cpu_run_weight_job(nmm_context *context, const weight_job *job, void *stream);
+/* An item is a row of `output`. */
+nmm_status cpu_run_on_rows(nmm_context *context, const view *output, parallel_item run,
+                           void *argument);
 nmm_status cpu_run_moe_step(nmm_context *context, const moe_job *job, moe_step step, void *stream);
 
 /* config.variant */

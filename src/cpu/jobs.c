@@ -37,6 +37,13 @@ nmm_status cpu_run_rows_job(nmm_context *context, const rows_job *job, void *str
     return run_batches(context, b, job->from.rows * job->from.cols, 1);
 }
 
+nmm_status cpu_run_on_rows(nmm_context *context, const view *output, parallel_item run,
+                           void *argument) {
+    int64_t workers = ceil_div(output->rows * output->cols, BATCH_ELEMENTS);
+    if (workers > 1) workers = smaller(workers, parallel_threads(context));
+    return parallel_run(context, (int)workers, output->rows, run, argument);
+}
+
 /* The vector code reads bytes in runs. */
 static bool suits_vectors(const view *v) {
     return !v->data || dtype_is_float(v->dtype) ||

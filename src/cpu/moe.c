@@ -1,8 +1,5 @@
 /* The steps of a mixture of experts on the CPU. */
-#include "core/parallel.h"
 #include "cpu/cpu.h"
-
-#define WORKER_ELEMENTS 32768 /* fewer are not worth a thread */
 
 /* A counting sort. */
 static void route(const moe_job *job) {
@@ -26,18 +23,14 @@ typedef struct step_run {
 static void run_row(void *argument, int64_t row, int worker) {
     (void)worker;
     const step_run *r = argument;
-    for (int col = 0; col < moe_step_output(r->job, r->step)->cols; col += 8)
-        run_moe_item(r->job, r->step, (int)row, col);
+    for (int col = 0; col < r->job->y.cols; col += 8) {
+        if (r->step == MOE_GATHER) gather_octet(r->job, (int)row, r->job->pick_rows[row], col);
+        else combine_octet(r->job, (int)row, col);
+    }
 }
 
 nmm_status cpu_run_moe_step(nmm_context *context, const moe_job *job, moe_step step, void *stream) {
     (void)stream;
-    if (step == MOE_ROUTE) {
-        route(job);
-        return NMM_OK;
-    }
-    const view *output = moe_step_output(job, step);
-    int64_t workers = ceil_div(output->rows * output->cols, WORKER_ELEMENTS);
-    if (workers > 1) workers = smaller(workers, parallel_threads(context));
-    return parallel_run(context, (int)workers, output->rows, run_row, &(step_run){job, step});
+    if (step == MOE_GATHER) route(job);
+    return cpu_run_on_rows(context, moe_step_output(job, step), run_row, &(step_run){job, step});
 }

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "core/activations.h"
+#include "core/gate.h"
 #include "core/parallel.h"
 #include "cpu/cpu.h"
 
@@ -29,9 +30,16 @@ nmm_status cpu_compile(nmm_context *context, const problem *p, const config *c, 
     return NMM_OK;
 }
 
+static bool has_gate(const kernel *k) { return operation_has(k->problem.operation, GATE_FLAGS); }
+
+static size_t sums_bytes(const kernel *k, int64_t rows) {
+    return has_gate(k) ? gate_sums_bytes(&k->problem, rows) : 0;
+}
+
 size_t cpu_workspace_bytes(const kernel *k, int64_t m) {
     const layout *l = &k->problem.layout;
-    return (size_t)smaller(m, SLAB_ROWS) * (l->col_blocks * strip_bytes(l) + sizeof(float));
+    int64_t rows = smaller(m, SLAB_ROWS);
+    return sums_bytes(k, rows) + (size_t)rows * (l->col_blocks * strip_bytes(l) + sizeof(float));
 }
 
 /* The items of one slab: first those that prepare X, then those that multiply. */
@@ -94,45 +102,65 @@ static view slab_of(view v, int64_t first, int64_t rows) {
     return v;
 }
 
-static product slab_product(const kernel *k, const operands *o, int64_t first, int64_t rows) {
+static operands slab_operands(operands o, int64_t first, int64_t rows) {
+    o.x = slab_of(o.x, first, rows);
+    o.y = slab_of(o.y, first, rows);
+    EACH_ROLE(role)
+        if (operand_rules[role].rows == AXIS_M)
+            o.by_role[role] = slab_of(o.by_role[role], first, rows);
+    return o;
+}
+
+static product slab_product(const kernel *k, const operands *o) {
     const layout *l = &k->problem.layout;
+    uint8_t *strips = o->workspace + sums_bytes(k, o->y.rows);
     product p = {
         .layout = l,
         .weight = o->weight,
         .source = activation_steps(&k->problem.format, l, o->weight),
-        .y = slab_of(o->y, first, rows),
-        .strips = o->workspace,
-        .x_scales = (float *)(o->workspace + rows * l->col_blocks * strip_bytes(l)),
+        .y = o->y,
+        .strips = strips,
+        .x_scales = (float *)(strips + o->y.rows * l->col_blocks * strip_bytes(l)),
         .panel_cols = k->config.variant == VARIANT_PANELS ? k->config.tile_k : 0,
         .fixed_order = has_fixed_order(&k->problem) && !multiplies_integers(l),
     };
-    EACH_ROLE(role) {
-        view whole = o->by_role[role];
-        p.by_role[role] = operand_rules[role].rows == AXIS_M ? slab_of(whole, first, rows) : whole;
-    }
+    EACH_ROLE(role) p.by_role[role] = o->by_role[role];
     p.by_role[NMM_ROW_SCALES] = row_scales_of(o, l);
-    p.source.from = slab_of(o->x, first, rows);
+    p.source.from = o->x;
     p.source.scales = p.by_role[NMM_X_SCALES];
     return p;
+}
+
+static nmm_status multiply_slab(nmm_context *context, const kernel *k, const operands *o) {
+    const layout *l = &k->problem.layout;
+    int64_t rows = o->y.rows, work = l->row_blocks * BLOCK_ROWS * l->k * ceil_div(rows, 2);
+    int64_t workers = ceil_div(work, WORKER_WEIGHTS);
+    if (workers > 1) workers = smaller(workers, parallel_threads(context));
+
+    schedule s = {.kernel = k, .product = slab_product(k, o)};
+    s.prepare_rows = ceil_div(PREPARE_ELEMENTS, l->k);
+    s.prepare_items = ceil_div(rows, s.prepare_rows);
+    size_items(&s, workers);
+    int64_t items = s.items_across * ceil_div(rows, s.item_rows);
+    workers = smaller(workers, larger(items, s.prepare_items));
+    return parallel_run(context, (int)workers, s.prepare_items + items, run_item, &s);
+}
+
+static void gate_row(void *job, int64_t row, int worker) {
+    (void)worker;
+    for (int64_t col = 0; col < ((const gate_job *)job)->y.cols; col += 8)
+        gate_octet(job, row, col);
 }
 
 /* Rows `first` to `end` of the operands, by one weight. */
 static nmm_status multiply_rows(nmm_context *context, const kernel *k, const operands *o,
                                 int64_t first, int64_t end) {
-    const layout *l = &k->problem.layout;
     for (; first < end; first += SLAB_ROWS) {
-        int64_t rows = smaller(SLAB_ROWS, end - first);
-        int64_t work = l->row_blocks * BLOCK_ROWS * l->k * ceil_div(rows, 2);
-        int64_t workers = ceil_div(work, WORKER_WEIGHTS);
-        if (workers > 1) workers = smaller(workers, parallel_threads(context));
-
-        schedule s = {.kernel = k, .product = slab_product(k, o, first, rows)};
-        s.prepare_rows = ceil_div(PREPARE_ELEMENTS, l->k);
-        s.prepare_items = ceil_div(rows, s.prepare_rows);
-        size_items(&s, workers);
-        int64_t items = s.items_across * ceil_div(rows, s.item_rows);
-        workers = smaller(workers, larger(items, s.prepare_items));
-        TRY(parallel_run(context, (int)workers, s.prepare_items + items, run_item, &s));
+        operands slab = slab_operands(*o, first, smaller(SLAB_ROWS, end - first));
+        gate_job job = {0};
+        if (has_gate(k)) job = split_off_gate(&k->problem, &slab, o->workspace);
+        TRY(multiply_slab(context, k, &slab));
+        if (has_gate(k)) TRY(cpu_run_on_rows(context, &job.y, gate_row, &job));
     }
     return NMM_OK;
 }

@@ -6,8 +6,9 @@
 #include "base/text.h"
 #include "cuda/invariance.h"
 
-/* A variant tells a tiling's kernels apart: by both kinds of turns, and by where the table lies. */
-#define VARIANTS_PER_ROW 8
+/* A variant tells a tiling's kernels apart: by where the gate runs, by both kinds of turns, and by
+ * where the table lies. */
+#define VARIANTS_PER_ROW 16
 
 /* path, rows, strips, warpgroups along N and along K, CTAs on an SM, most split-K */
 static const tiling tilings[] = {
@@ -49,8 +50,29 @@ static const tiling fixed_order_tilings[] = {
     {PATH_AMPERE, 32, 1, 1, 1, 2, 2},
 };
 
+/* For a gate, which two strips can apply themselves. */
+static const tiling gated_tilings[] = {
+    {PATH_MMA, 16, 2, 1, 2, 2, 2},    {PATH_MMA, 16, 2, 1, 4, 1, 2},
+    {PATH_WGMMA, 8, 2, 1, 2, 2, 4},   {PATH_WGMMA, 8, 2, 1, 4, 1, 2},
+    {PATH_WGMMA, 16, 2, 1, 1, 3, 2},  {PATH_WGMMA, 16, 2, 1, 2, 1, 2},
+    {PATH_WGMMA, 16, 2, 1, 3, 1, 2},  {PATH_WGMMA, 32, 2, 1, 1, 2, 2},
+    {PATH_WGMMA, 32, 2, 1, 2, 1, 2},  {PATH_WGMMA, 32, 2, 1, 3, 1, 2},
+    {PATH_WGMMA, 48, 2, 1, 2, 1, 2},  {PATH_WGMMA, 48, 2, 2, 1, 1, 1},
+    {PATH_WGMMA, 64, 2, 1, 2, 1, 2},  {PATH_WGMMA, 64, 2, 2, 1, 1, 2},
+    {PATH_WGMMA, 64, 2, 3, 1, 1, 1},  {PATH_WGMMA, 96, 2, 2, 1, 1, 1},
+    {PATH_WGMMA, 144, 2, 2, 1, 1, 1},
+};
+
+#define FIRST_GATED_ROW (COUNT_OF(tilings) + COUNT_OF(fixed_order_tilings))
+
 static const tiling *tiling_at(int row) {
+    if (row >= FIRST_GATED_ROW) return &gated_tilings[row - FIRST_GATED_ROW];
     return row < COUNT_OF(tilings) ? &tilings[row] : &fixed_order_tilings[row - COUNT_OF(tilings)];
+}
+
+static bool row_applies(const problem *p, int row) {
+    if (row >= FIRST_GATED_ROW) return operation_has(p->operation, NMM_GATED);
+    return row < COUNT_OF(tilings) || has_fixed_order(p);
 }
 
 static bool path_applies(const target *t, const problem *p, kernel_path path) {
@@ -92,7 +114,7 @@ static void add_config(const target *t, const problem *p, int row, int split_k, 
                   .tile_k = g.stage_blocks * BLOCK_COLS,
                   .split_k = split_k,
                   .suits_m = suits(t, p, &g),
-                  .variant = VARIANTS_PER_ROW * row + 4 * (g.chain_turns > 1) +
+                  .variant = VARIANTS_PER_ROW * row + 8 * g.gates_apart + 4 * (g.chain_turns > 1) +
                              2 * (g.range_turns > 1) + register_table};
     text name = text_in(c->name, sizeof c->name);
     append(&name, "%s-m%d-n%d-g%dx%d-c%d-k%d%s", paths[g.tiling.path], c->tile_m, c->tile_n,
@@ -103,10 +125,9 @@ static void add_config(const target *t, const problem *p, int row, int split_k, 
 void list_target_configs(const target *t, const problem *p, config_list *list) {
     const layout *l = &p->layout;
     list->count = 0;
-    int rows = COUNT_OF(tilings) + (has_fixed_order(p) ? COUNT_OF(fixed_order_tilings) : 0);
-    for (int row = 0; row < rows; row++) {
+    for (int row = 0; row < FIRST_GATED_ROW + COUNT_OF(gated_tilings); row++) {
         const tiling *s = tiling_at(row);
-        if (!path_applies(t, p, s->path)) continue;
+        if (!row_applies(p, row) || !path_applies(t, p, s->path)) continue;
         /* Up to 8 entries, registers always win. With 16, only where they make room for a tile. */
         bool in_registers = l->values == VALUES_TABLE && (l->bits < 4 || s->m >= 96);
         bool without = l->values != VALUES_TABLE || l->bits == 4;
@@ -140,7 +161,9 @@ static double estimate_cycles(const target *t, const problem *p, const geometry 
     if (s->path == PATH_WGMMA && g->scales_sums)
         block = fmax(block, 590.0 / (double)(s->warpgroups_k * smaller(waves, s->ctas)));
     double tile = block * (double)ceil_div(l->col_blocks, g->split_k) + 4.0 * s->m * g->tile_blocks;
-    return (double)waves * tile + (g->split_k > 1 ? 1500 : 0);
+    /* A launch, and the sums' way to memory and back. */
+    double gate = g->gates_apart ? 3000 + (double)p->m * (double)l->n * 0.7 / t->sms : 0;
+    return (double)waves * tile + (g->split_k > 1 ? 1500 : 0) + gate;
 }
 
 int cheapest_config(const target *t, const problem *p, const config_list *list) {

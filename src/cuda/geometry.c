@@ -1,5 +1,6 @@
 #include "cuda/geometry.h"
 
+#include "core/gate.h"
 #include "cuda/invariance.h"
 
 #define FEWEST_HELPER_REGISTERS 32
@@ -111,7 +112,8 @@ static bool fit_shared_memory(const target *t, const layout *l, int k_blocks_per
     int acc_fragments = s->strips * s->m / 8;
     g->slot_bytes = s->warpgroups_n * WARPGROUP_THREADS * ACC_FRAGMENT_BYTES;
     int table_entries = g->decoder == DECODE_TABLE_SHARED ? ((1 << l->bits) - 1) * 0x11 + 1 : 0;
-    g->owned_acc_fragments = (int)ceil_div(acc_fragments, g->split_k);
+    g->owned_acc_fragments =
+        (int)round_up(ceil_div(acc_fragments, g->split_k), 1 + g->pairs_strips);
     g->join_at =
         BARRIER_BYTES + (int)round_up((int64_t)table_entries * SWIZZLE_BYTES, SWIZZLE_ALIGNMENT);
     g->ring_at = g->join_at + (s->warpgroups_k - 1) * acc_fragments * g->slot_bytes;
@@ -140,9 +142,25 @@ static bool gains_by_long_stages(const layout *l, const geometry *g) {
            !g->scales_sums && g->chain_turns == 1;
 }
 
-bool fit_geometry(const target *t, const problem *p, tiling shape, int split_k, bool register_table,
-                  geometry *g) {
-    *g = (geometry){.tiling = shape, .split_k = split_k, .mma_dtype = mma_dtype_of(t, p)};
+/* A gate needs both its columns in one thread, which two strips bring if the halves of W are whole
+ * blocks. */
+static bool gates_apart(const problem *p, const tiling *s, int split_k) {
+    return operation_has(p->operation, NMM_GATED) &&
+           (s->strips != 2 || p->y_cols % BLOCK_ROWS || (s->path == PATH_AMPERE && split_k > 1));
+}
+
+problem problem_of_kernel(const problem *whole, const geometry *g) {
+    return g->gates_apart ? before_gate(whole) : *whole;
+}
+
+bool fit_geometry(const target *t, const problem *whole, tiling shape, int split_k,
+                  bool register_table, geometry *g) {
+    *g = (geometry){.tiling = shape,
+                    .split_k = split_k,
+                    .mma_dtype = mma_dtype_of(t, whole),
+                    .gates_apart = gates_apart(whole, &shape, split_k)};
+    const problem own = problem_of_kernel(whole, g), *p = &own;
+    g->pairs_strips = operation_has(p->operation, NMM_GATED);
     sum_order order =
         has_fixed_order(p) ? fixed_order(t, &p->layout) : (sum_order){split_k, shape.warpgroups_k};
     g->range_turns = order.ranges / split_k;

@@ -40,6 +40,8 @@ typedef struct geometry {
     writer_part writer;
     bool scales_sums, a_from_smem, defers_release;
     bool variable_tile_n; /* a tile may leave out its last warpgroups */
+    bool pairs_strips;    /* a gate's and its partner's, which the epilogue multiplies */
+    bool gates_apart;     /* a second kernel does that, on sums in the workspace */
     int k_blocks_per_warpgroup, threads;
     int consumer_registers,
         helper_registers; /* once the helpers have lent theirs; 0 if they don't */
@@ -53,8 +55,10 @@ typedef struct geometry {
 int mma_dtype_of(const target *t, const problem *p);
 
 /* False if the kernel would not fit the target's registers or shared memory. */
-bool fit_geometry(const target *t, const problem *p, tiling shape, int split_k, bool register_table,
-                  geometry *g);
+bool fit_geometry(const target *t, const problem *whole, tiling shape, int split_k,
+                  bool register_table, geometry *g);
+/* As much of it as the main kernel does. */
+problem problem_of_kernel(const problem *whole, const geometry *g);
 
 /* Adds a warpgroup that brings unaligned rows of X in TMA's place. False if there is no room. */
 bool fit_row_feeder(const problem *p, geometry *g);

@@ -44,6 +44,8 @@ typedef struct launch_shape {
     bool overlaps;  /* it may start before the stream's previous kernel ends */
 } launch_shape;
 
+/* A thread for each octet of a row, and CTAs that walk the rows. */
+launch_shape octet_grid(const gpu *g, const view *matrix);
 /* The GPU's context is current. */
 nmm_status launch_function(const gpu *g, void *function, launch_shape shape, void **arguments,
                            void *stream);
@@ -65,7 +67,8 @@ nmm_status gpu_compile(nmm_context *context, const problem *p, const config *c, 
 size_t gpu_workspace_bytes(const kernel *k, int64_t m);
 nmm_status gpu_launch(nmm_context *context, const kernel *k, const operands *o);
 nmm_status gpu_run_rows_job(nmm_context *context, const rows_job *job, void *stream);
-nmm_status load_moe_step(nmm_context *context, const moe_job *job, moe_step step, void **function);
+nmm_status load_moe_kernel(nmm_context *context, const moe_job *job, const char *name,
+                           void **function);
 nmm_status gpu_run_moe_step(nmm_context *context, const moe_job *job, moe_step step, void *stream);
 nmm_status gpu_run_weight_job(nmm_context *context, const weight_job *job, void *stream);
 

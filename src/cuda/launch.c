@@ -1,6 +1,7 @@
 /* The last step of a call. It only queues kernels. */
 #include "core/activations.h"
 #include "core/check.h"
+#include "core/gate.h"
 #include "cuda/invariance.h"
 #include "cuda/schedule.h"
 #include "format/format.h"
@@ -90,9 +91,11 @@ static product_arguments arguments_for(const kernel *k, const schedule *s, const
         .stages = s->stages,
         .prefetch_blocks = s->prefetch_blocks,
         /* TMA stores whole pieces of 16 bytes. */
-        .y_has_map = g->writer == WRITE_TMA && view_is_aligned(&o->y) && l->n % 8 == 0 &&
+        .y_has_map = g->writer == WRITE_TMA && view_is_aligned(&o->y) && o->y.cols % 8 == 0 &&
                      2 * o->y.row_stride < MAX_MAP_STRIDE,
-        .y_takes_pairs = (uintptr_t)o->y.data % 4 == 0 && o->y.row_stride % 2 == 0 && l->n % 2 == 0,
+        .y_takes_pairs =
+            (uintptr_t)o->y.data % 4 == 0 && o->y.row_stride % 2 == 0 && o->y.cols % 2 == 0,
+        .gate = gate_terms_of(o),
     };
     if (l->experts) {
         p.routing = routing_of(l, o);
@@ -132,9 +135,13 @@ static nmm_status run_kernels(const gpu *g, const kernel *k, operands o) {
     if (map.bytes) o.workspace += -(uintptr_t)o.workspace % SECTION_ALIGNMENT;
     schedule s = make_schedule(&g->target, k, &o.x);
     if (s.passes) TRY(run_pass(g, k, &map, s.pass, &o));
+    gate_job gate = {0};
+    if (k->gate) gate = split_off_gate(&k->problem, &o, o.workspace + map.gate_sums);
     product_arguments arguments = arguments_for(k, &s, &o);
     if (map.bytes) arguments.partial_sums = (uint32_t *)(o.workspace + map.partial_sums);
-    return run_product(g, k, &s, &arguments, o.stream);
+    TRY(run_product(g, k, &s, &arguments, o.stream));
+    if (!k->gate) return NMM_OK;
+    return launch_function(g, k->gate, octet_grid(g, &gate.y), (void *[]){&gate}, o.stream);
 }
 
 nmm_status gpu_launch(nmm_context *context, const kernel *k, const operands *o) {

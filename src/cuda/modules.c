@@ -96,6 +96,17 @@ static bool can_overlap(const gpu *g, void *stream) {
            (driver.stream_is_capturing(stream, &capturing) == 0 && !capturing);
 }
 
+launch_shape octet_grid(const gpu *g, const view *matrix) {
+    const int most_threads = 128,
+              threads_per_sm = 4096; /* twice its room, so that SMs end together */
+    int64_t octets = ceil_div(matrix->cols, 8), across = ceil_div(octets, most_threads);
+    int64_t down = ceil_div((int64_t)g->target.sms * threads_per_sm, octets);
+    return (launch_shape){.grid_x = smaller(matrix->rows, down),
+                          .grid_y = across,
+                          .threads = (int)round_up(ceil_div(octets, across), 32),
+                          .overlaps = true};
+}
+
 nmm_status launch_function(const gpu *g, void *function, launch_shape shape, void **arguments,
                            void *stream) {
     launch_attribute attributes[2];

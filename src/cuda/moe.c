@@ -2,33 +2,31 @@
 #include "cuda/gpu.h"
 #include "cuda/recipes.h"
 
-#define MOST_THREADS 128
-#define THREADS_PER_SM 4096 /* twice what it holds, so that SMs end together */
-
-static launch_shape shape_of(const gpu *g, const moe_job *job, moe_step step) {
-    if (step == MOE_ROUTE) return (launch_shape){.grid_x = 1, .threads = MAX_EXPERTS};
-    const view *output = moe_step_output(job, step);
-    int64_t octets = ceil_div(output->cols, 8), across = ceil_div(octets, MOST_THREADS);
-    int64_t down = ceil_div((int64_t)g->target.sms * THREADS_PER_SM, octets);
-    return (launch_shape){.grid_x = smaller(output->rows, down),
-                          .grid_y = across,
-                          .threads = (int)round_up(ceil_div(octets, across), 32)};
-}
-
-nmm_status load_moe_step(nmm_context *context, const moe_job *job, moe_step step, void **function) {
-    static const char *const names[MOE_STEPS] = {"route", "gather", "activate", "combine"};
+nmm_status load_moe_kernel(nmm_context *context, const moe_job *job, const char *name,
+                           void **function) {
     char recipe[RECIPE_BYTES];
     moe_recipe(&gpu_of(context)->target, job->x.dtype, recipe);
-    return load_function(context, recipe, names[step], 0, function);
+    return load_function(context, recipe, name, 0, function);
+}
+
+static nmm_status run(nmm_context *context, const moe_job *job, const char *name,
+                      launch_shape shape, void *stream) {
+    const gpu *g = gpu_of(context);
+    void *function;
+    TRY(load_moe_kernel(context, job, name, &function));
+    visit v;
+    TRY(enter_gpu(g, &v));
+    return leave_gpu(&v, launch_function(g, function, shape, (void *[]){(void *)job}, stream));
 }
 
 nmm_status gpu_run_moe_step(nmm_context *context, const moe_job *job, moe_step step, void *stream) {
-    const gpu *g = gpu_of(context);
-    void *function, *arguments[] = {(void *)job};
-    TRY(load_moe_step(context, job, step, &function));
-    launch_shape shape = shape_of(g, job, step);
-    shape.overlaps = true;
-    visit v;
-    TRY(enter_gpu(g, &v));
-    return leave_gpu(&v, launch_function(g, function, shape, arguments, stream));
+    launch_shape octets = octet_grid(gpu_of(context), moe_step_output(job, step));
+    if (step == MOE_COMBINE) return run(context, job, "combine", octets, stream);
+    if (job->gathered.rows <= MOST_UNSORTED_PICKS) {
+        octets.grid_x = job->gathered.rows + 1;
+        return run(context, job, "route_and_gather", octets, stream);
+    }
+    launch_shape one = {.grid_x = 1, .threads = MAX_EXPERTS, .overlaps = true};
+    TRY(run(context, job, "route", one, stream));
+    return run(context, job, "gather", octets, stream);
 }

@@ -56,7 +56,7 @@ static nmm_status run_weight_job(nmm_context *context, const weight_job *job, vo
 static nmm_status run_moe_step(nmm_context *context, const moe_job *job, moe_step step,
                                void *stream) {
     void *function;
-    TRY(load_moe_step(context, job, step, &function));
+    TRY(load_moe_kernel(context, job, "combine", &function));
     return cpu_backend.run_moe_step(cpu_of(context), job, step, stream);
 }
 

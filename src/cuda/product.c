@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "core/check.h"
+#include "core/gate.h"
 #include "format/format.h"
 
 static bool quantizes(const problem *p) {
@@ -56,6 +57,11 @@ static nmm_status load_kernels(nmm_context *context, kernel *k) {
     TRY(load_product(context, p, &k->geometry, &k->product));
     if (k->geometry.writer == WRITE_PARTIAL)
         TRY(load_named(context, p, &k->geometry, "reduce_split_k", 0, &k->reduce_split_k));
+    if (k->geometry.gates_apart) {
+        char recipe[RECIPE_BYTES];
+        gate_recipe(&gpu_of(context)->target, p, recipe);
+        TRY(load_function(context, recipe, "gate", 0, &k->gate));
+    }
     rows_kind kind = pass_kind(p, k->geometry.mma_dtype);
     k->always_passes = kind.from_dtype != kind.to_dtype || kind.x_codes || kind.hadamard ||
                        kind.gathers || kind.code_form != CODES_PLAIN;
@@ -103,6 +109,7 @@ workspace_map map_workspace(const kernel *k, int64_t m) {
     map.x_scales = take(&map.bytes, quantizes(p) ? 4 * m * x_scale_cols(&p->layout) : 0);
     map.rotated = take(&map.bytes, (int64_t)rows_scratch_bytes(&k->pass, m));
     map.partial_sums = take(&map.bytes, 4 * partial_sums(k, m));
+    map.gate_sums = take(&map.bytes, g->gates_apart ? (int64_t)gate_sums_bytes(p, m) : 0);
     if (map.bytes) map.bytes += SECTION_ALIGNMENT - NMM_ALIGNMENT; /* to align the start */
     return map;
 }

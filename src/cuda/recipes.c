@@ -40,8 +40,9 @@ static void add_roles(text *r, const problem *p) {
     append(r, "\n#define FEATURE_ROLES %d\n", of_features);
 }
 
-void product_recipe(const target *t, const problem *p, const geometry *g,
+void product_recipe(const target *t, const problem *whole, const geometry *g,
                     char recipe[RECIPE_BYTES]) {
+    const problem own = problem_of_kernel(whole, g), *p = &own;
     const layout *l = &p->layout;
     const constant constants[] = {
         {"BITS", l->bits},
@@ -56,6 +57,7 @@ void product_recipe(const target *t, const problem *p, const geometry *g,
         {"TABLE_BY_EXPERT", l->experts && l->table_floats && !family_of(p->format.family)->table},
         {"MMA_DTYPE", g->mma_dtype},
         {"Y_DTYPE", (int)p->y_dtype},
+        {"GATE", (int)(p->operation.flags & GATE_FLAGS)},
         {"W_SCALE_IN_EPILOGUE", !l->group},
         {"W_SCALE_IN_OPERAND", l->group && !g->scales_sums},
         {"W_SCALE_IN_SUM", l->group && g->scales_sums},
@@ -125,6 +127,12 @@ void weight_job_recipe(const target *t, const weight_job *job, char recipe[RECIP
     };
     text r = start_recipe(t, constants, COUNT_OF(constants), recipe);
     append(&r, "#include \"cuda/kernels/weights.cu\"\n");
+}
+
+void gate_recipe(const target *t, const problem *p, char recipe[RECIPE_BYTES]) {
+    text r =
+        start_recipe(t, &(constant){"GATE", (int)(p->operation.flags & GATE_FLAGS)}, 1, recipe);
+    append(&r, "#include \"cuda/kernels/gate.cu\"\n");
 }
 
 void moe_recipe(const target *t, int dtype, char recipe[RECIPE_BYTES]) {

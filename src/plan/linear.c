@@ -163,7 +163,7 @@ nmm_status nmm_linear_workspace(nmm_context *context, const nmm_call *call,
 }
 
 nmm_status run_linear(nmm_context *context, const nmm_call *call, const nmm_plan_options *options,
-                      bool leaves_rest) {
+                      const gate_terms *of_mixture) {
     nmm_plan_options all;
     operands o;
     TRY(read_options(call, options, &all));
@@ -176,7 +176,8 @@ nmm_status run_linear(nmm_context *context, const nmm_call *call, const nmm_plan
     TRY(find_entry(context, call, &all, &e));
     const nmm_plan *plan = (call->workspace ? fitting_entry(e, call, all.config) : e)->plan;
     TRY(check_call(context, &plan->problem, call, &o));
-    o.leaves_rest = leaves_rest;
+    o.gate = of_mixture;
+    o.leaves_rest = of_mixture != NULL;
     const backend *b = context->backend;
     const kernel *k = plan->step[0].kernel;
     size_t needed = b->workspace_bytes(k, o.x.rows);
@@ -194,5 +195,5 @@ nmm_status run_linear(nmm_context *context, const nmm_call *call, const nmm_plan
 
 nmm_status nmm_linear(nmm_context *context, const nmm_call *call, const nmm_plan_options *options) {
     CHECK_GIVEN(context);
-    return run_linear(context, call, options, false);
+    return run_linear(context, call, options, NULL);
 }

@@ -8,7 +8,8 @@
 
 typedef struct moe_run {
     moe_job job;
-    nmm_plan_options options;
+    gate_terms gate;
+    nmm_plan_options options[2];
     nmm_operand ends;
     nmm_call products[2];
     size_t bytes; /* of the whole workspace */
@@ -38,13 +39,12 @@ static void lay_out(moe_run *r, const nmm_moe_call *call, uint8_t *workspace) {
     moe_job *job = &r->job;
     r->bytes = 0;
     job->gathered = take_rows(r, workspace, call->gate_up->format.k);
-    job->first = take_rows(r, workspace, call->gate_up->format.n);
     job->activated = take_rows(r, workspace, call->down->format.k);
     job->ends = take(r, workspace, 4 * (int64_t)job->experts);
     job->pick_rows = take(r, workspace, 4 * job->gathered.rows);
     r->ends = (nmm_operand){NMM_ENDS, {job->ends, NMM_I32, .rows = 1, .cols = job->experts}};
     r->products[0] = (nmm_call){call->gate_up, array_of(&job->gathered), .bias = call->gate_up_bias,
-                                .y = array_of(&job->first)};
+                                .y = array_of(&job->activated)};
     r->products[1] = (nmm_call){call->down, array_of(&job->activated), .bias = call->down_bias,
                                 .y = array_of(&job->gathered)};
 }
@@ -52,16 +52,21 @@ static void lay_out(moe_run *r, const nmm_moe_call *call, uint8_t *workspace) {
 static nmm_status prepare(nmm_context *context, const nmm_moe_call *call,
                           const nmm_plan_options *options, moe_run *r) {
     CHECK_GIVEN(context);
-    TRY(check_moe_call(context, call, &r->job));
-    r->options = options ? *options : default_plan_options;
-    r->options.flags |= NMM_OVERLAP;
-    if (r->options.config) return REFUSE("options: they name a config, but there are two products");
+    TRY(check_moe_call(context, call, &r->job, &r->gate));
+    nmm_plan_options shared = options ? *options : default_plan_options;
+    if (shared.config) return REFUSE("options: they name a config, but there are two products");
+    if (shared.flags & GATE_FLAGS)
+        return REFUSE("options: the activation goes in the call, and the shapes imply the gate");
+    shared.flags |= NMM_OVERLAP;
+    r->options[0] = r->options[1] = shared;
+    r->options[0].flags |= call->activation ? call->activation : NMM_SILU;
+    if (call->gate_up->format.n > call->down->format.k) r->options[0].flags |= NMM_GATED;
     lay_out(r, call, NULL);
     size_t most = 0;
     for (int i = 0; i < COUNT_OF(r->products); i++) {
         size_t bytes;
         r->products[i].stream = call->stream;
-        TRY(nmm_linear_workspace(context, &r->products[i], &r->options, &bytes));
+        TRY(nmm_linear_workspace(context, &r->products[i], &r->options[i], &bytes));
         if (bytes > most) most = bytes;
     }
     r->bytes = r->job.x.rows ? r->bytes + most : 0;
@@ -71,18 +76,18 @@ static nmm_status prepare(nmm_context *context, const nmm_moe_call *call,
 static nmm_status run(nmm_context *context, const nmm_moe_call *call, moe_run *r,
                       uint8_t *workspace, size_t bytes) {
     lay_out(r, call, workspace);
-    for (moe_step step = MOE_ROUTE; step < MOE_STEPS; step++) {
-        TRY(context->backend->run_moe_step(context, &r->job, step, call->stream));
-        if (step != MOE_GATHER && step != MOE_ACTIVATE) continue;
-        nmm_call *product = &r->products[step == MOE_ACTIVATE];
+    const backend *b = context->backend;
+    TRY(b->run_moe_step(context, &r->job, MOE_GATHER, call->stream));
+    for (int i = 0; i < COUNT_OF(r->products); i++) {
+        nmm_call *product = &r->products[i];
         product->workspace = workspace + r->bytes;
         product->workspace_bytes = bytes - r->bytes;
         product->stream = call->stream;
         product->operands = &r->ends;
         product->operand_count = 1;
-        TRY(run_linear(context, product, &r->options, true));
+        TRY(run_linear(context, product, &r->options[i], &r->gate));
     }
-    return NMM_OK;
+    return b->run_moe_step(context, &r->job, MOE_COMBINE, call->stream);
 }
 
 nmm_status nmm_moe_workspace(nmm_context *context, const nmm_moe_call *call,

@@ -28,8 +28,8 @@ typedef struct plan_cache plan_cache;
 nmm_status plan_cache_create(plan_cache **cache);
 void plan_cache_destroy(plan_cache *cache);
 
-/* nmm_linear. `leaves_rest` is as in `operands`. */
+/* nmm_linear. In a mixture of experts, it has that one's terms, and leaves rows of no expert. */
 nmm_status run_linear(nmm_context *context, const nmm_call *call, const nmm_plan_options *options,
-                      bool leaves_rest);
+                      const gate_terms *of_mixture);
 
 #endif

@@ -103,6 +103,9 @@ static double distance(const tree *t, const nmm_device_info *device, const probl
     double scheme = INFINITY;
     for (int i = 0; i < t->scheme_count; i++)
         scheme = fmin(scheme, scheme_distance(t->schemes[i], &p->layout));
+    /* On a GPU a gate has configs of its own, which the back end's rule knows. */
+    if (p->operation.flags & ~t->flags & NMM_GATED && strcmp(device->device, "cpu") != 0)
+        return INFINITY;
     /* A tree for a fixed order knows too few configs for any other. */
     bool too_few = t->flags & NMM_BATCH_INVARIANT && !has_fixed_order(p);
     return scheme + 32 * too_few + 1.5 * (strcmp(t->arch, device->arch) != 0) +

@@ -4,6 +4,7 @@
 
 #include "base/random.h"
 #include "core/check.h"
+#include "core/gate.h"
 #include "format/format.h"
 
 /* Several times the rounding of bf16, and far below what a lost block of K would cost. */
@@ -116,9 +117,11 @@ static nmm_status probe_make(probe *made, const problem *p) {
     TRY(make_x(made, &g, p));
     nmm_operand listed[ROLES];
     nmm_call call = {.operands = listed};
-    EACH_ROLE(role)
-        if (needs_operand(p, role) && role != NMM_ENDS)
-            TRY(make_operand(made, &g, p, role, &listed[call.operand_count++]));
+    EACH_ROLE(role) {
+        if (!needs_operand(p, role) || role == NMM_ENDS) continue;
+        TRY(make_operand(made, &g, p, role, &listed[call.operand_count]));
+        call.operand_count += role != NMM_RESIDUAL; /* which comes after any gate */
+    }
 
     nmm_context *host;
     nmm_context_options options = {
@@ -135,14 +138,33 @@ static nmm_status probe_make(probe *made, const problem *p) {
     return status;
 }
 
+/* Y[row, col], and how far it may stray. */
+static float expected_output(const probe *made, int64_t row, int64_t col, float *slack) {
+    const problem *p = &made->problem;
+    const float *sums = made->product[row % PROBE_X_ROWS];
+    float sum = sums[col % PROBE_W_ROWS], up = sums[(col + p->y_cols) % PROBE_W_ROWS];
+    float apart = made->tolerance * (made->typical + fabsf(sum));
+    float up_apart = made->tolerance * (made->typical + fabsf(up));
+    int flags = (int)(p->operation.flags & GATE_FLAGS);
+    gate_terms terms = gate_terms_of(&(operands){0});
+    float value = gate_value(flags, terms, sum, up);
+    *slack = apart;
+    for (int corner = 0; flags && corner < 4; corner++) {
+        float other = gate_value(flags, terms, corner & 1 ? sum + apart : sum - apart,
+                                 corner & 2 ? up + up_apart : up - up_apart);
+        *slack = fmaxf(*slack, fabsf(other - value));
+    }
+    view residual = view_of(&made->by_role[NMM_RESIDUAL]);
+    return residual.data ? value + view_float(&residual, row % PROBE_X_ROWS, col) : value;
+}
+
 static bool agrees(const referee *self, const view *got) {
-    const probe *made = self->knowledge;
     for (int i = 0; i < self->row_count; i++) {
-        const float *expected = made->product[self->rows[i] % PROBE_X_ROWS];
         for (int64_t col = 0; col < got->cols; col++) {
-            float value = load_float(got->data, got->dtype, view_index(got, i, col));
-            float right = expected[col % PROBE_W_ROWS];
-            if (fabsf(value - right) <= made->tolerance * (made->typical + fabsf(right))) continue;
+            float value = view_float(got, i, col), slack;
+            float right = expected_output(self->knowledge, self->rows[i], col, &slack);
+            bool may_overflow = fabsf(right) + slack > largest_in_dtype(got->dtype);
+            if (fabsf(value - right) <= slack || (may_overflow && isinf(value))) continue;
             set_error("y[%" PRId64 ", %" PRId64 "] is %g; it must be %g", self->rows[i], col, value,
                       right);
             return false;

@@ -34,6 +34,8 @@ product_case draw_case(generator *g, const trial *t, shape size) {
         if (operand_rules[role].occasion == IF_SCALED_BY_ROWS && random_below(g, 3))
             c.dtypes[role] = NMM_DTYPE_NONE;
     }
+    /* Halves of whole blocks, as most layers have, take another way on a GPU. */
+    if (t->flags & NMM_GATED) c.shape.n = round_up(size.n, random_below(g, 4) ? 2 * BLOCK_ROWS : 2);
     c.perm = random_below(g, 4) == 0;
     c.odd_rows = random_below(g, 4) == 0;
     nmm_format format;
@@ -75,7 +77,7 @@ static product_case styled(product_case c, value_style style) {
 /* Whether an identity X must give the dequantized weights, rounded to its own dtype. */
 static bool returns_weights(const trial *t, bool on_gpu) {
     nmm_format format;
-    if (t->flags & operand_flags()) return false;
+    if (t->flags & (operand_flags() | GATE_FLAGS)) return false;
     if (parse_rounding_k(t->scheme, 1, 1, &format) != NMM_OK) return false;
     if (family_of(format.family)->x_codes || format.hadamard || t->x_dtype != t->y_dtype)
         return false;
@@ -116,11 +118,13 @@ static int cases_at_edges(const trial *t, nmm_context *device, product_case case
     if (returns_weights(t, is_gpu(device)))
         cases[count++] = styled(draw_case(&g, t, (shape){288, 72, 288}), IDENTITY_X);
     shape far = {larger(m / 2, 16), n + 72, k * split + 32};
-    cases[count++] = styled(draw_case(&g, t, far), FAR_RANGES);
+    value_style spread_out =
+        t->flags & GATE_FLAGS ? ANY_VALUES : FAR_RANGES; /* fp32 must hold it */
+    cases[count++] = styled(draw_case(&g, t, far), spread_out);
     nmm_device_info info;
     if (!is_gpu(device) || nmm_context_describe(device, &info) != NMM_OK) return count;
     product_case many = aligned(draw_case(&g, t, many_tiles(&t->config, info.processors)));
-    cases[count++] = styled(many, t->seed % 2 ? FAR_RANGES : ANY_VALUES);
+    cases[count++] = styled(many, t->seed % 2 ? spread_out : ANY_VALUES);
     shape uneven = uneven_rounds(&t->config, info.processors);
     if (n > BLOCK_ROWS && split == 1) cases[count++] = draw_case(&g, t, uneven);
     cases[count++] = ragged(&g, t, split == 1 ? uneven : (shape){m + 3, n + 4, k * split});

@@ -8,6 +8,7 @@
 #define GPU_CONFIGS_PER_SCHEME 8
 #define INVARIANT_CONFIGS_PER_SCHEME 2
 #define STACK_CONFIGS_PER_SCHEME 2
+#define GATE_CONFIGS_PER_SCHEME 3
 #define MAX_X_DTYPES 5
 #define MAX_NAMES (4 * MAX_CONFIGS)
 
@@ -179,11 +180,29 @@ static nmm_status cover_other_lists(cover *c, const char *scheme, config_list *l
     return NMM_OK;
 }
 
+/* So has a gate. The first trial has an activation alone. */
+static nmm_status cover_gates(cover *c, const char *scheme, config_list *list) {
+    static const uint32_t activations[] = {NMM_SILU,  NMM_RELU,      NMM_GELU,
+                                           NMM_RELU2, NMM_GELU_TANH, 0};
+    nmm_format format;
+    TRY(parse_rounding_k(scheme, 1, 1, &format));
+    for (int i = 0; i < GATE_CONFIGS_PER_SCHEME && !(c->options->flags & GATE_FLAGS); i++) {
+        trial t = vary(c, scheme, family_of(format.family), MAX_CONFIGS + c->trials->count);
+        generator g = {t.seed};
+        t.flags |= activations[random_below(&g, COUNT_OF(activations) - !i)] | (i ? NMM_GATED : 0);
+        if (random_below(&g, 5) == 0) t.flags |= NMM_BATCH_INVARIANT;
+        if (random_below(&g, 2) && !t.experts && !(t.flags & operand_flags())) t.experts = 5;
+        TRY(allowed_configs(c, &t, list));
+        if (list->count) add(c, t, least_used(c, list, t.seed));
+    }
+    return NMM_OK;
+}
+
 nmm_status plan_cover(nmm_context *device, const cover_options *options, trial_list *trials) {
     const char *const *schemes = options->schemes ? options->schemes : default_schemes;
     int count = options->schemes ? options->scheme_count : COUNT_OF(default_schemes);
     size_t most = (size_t)count * (MAX_CONFIGS * MAX_X_DTYPES + INVARIANT_CONFIGS_PER_SCHEME +
-                                   STACK_CONFIGS_PER_SCHEME + 1);
+                                   STACK_CONFIGS_PER_SCHEME + GATE_CONFIGS_PER_SCHEME + 1);
     *trials = (trial_list){.items = temporary(most, sizeof(trial))};
     cover *c = temporary(1, sizeof *c);
     c->device = device;
@@ -197,6 +216,7 @@ nmm_status plan_cover(nmm_context *device, const cover_options *options, trial_l
     for (int i = 0; i < count && sampled; i++)
         TRY(cover_scheme(c, schemes[i], UNUSED_CONFIGS, list));
     for (int i = 0; i < count; i++) TRY(cover_other_lists(c, schemes[i], list));
+    for (int i = 0; i < count; i++) TRY(cover_gates(c, schemes[i], list));
     bool weights = options->config ? !strcmp(options->config, WEIGHT_TRIALS) : !options->experts;
     if (!weights && !trials->count)
         return REFUSE("no config of these schemes matches \"%s\" on this device", options->config);

@@ -95,12 +95,47 @@ static double output_rounding(nmm_dtype dtype, double magnitude) {
     return (unit_roundoff(dtype) + 0x1p-24) * magnitude + (dtype == NMM_F16 ? 0x1p-25 : 0x1p-133);
 }
 
+/* X * W^T + bias at one place, and the most that a device's fp32 value may differ by. */
+typedef struct estimate {
+    double value, bound;
+} estimate;
+
+static estimate linear_estimate(const ref_product *p, double sum, double magnitude, factor x,
+                                factor w, float bias) {
+    if (ref_is_integer(p->weight)) return (estimate){(float)sum * x.scale * w.scale + bias, 0};
+    if (p->exact || isnan(sum)) return (estimate){(float)(sum + bias), 0};
+    double bound = (3 * product_roundoff(p) + (double)p->x.cols * 0x1p-23) * magnitude;
+    return (estimate){sum + bias, bound};
+}
+
+static double activation(uint32_t flags, double x) {
+    double positive = x < 0 ? 0 : x;
+    switch (flags & ACTIVATION_FLAGS) {
+    case NMM_RELU: return positive;
+    case NMM_RELU2: return positive * positive;
+    case NMM_SILU: return x * (1 + tanh(x / 2)) / 2;
+    case NMM_GELU: return x * (1 + erf(x / sqrt(2))) / 2;
+    case NMM_GELU_TANH: return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+    default: return x;
+    }
+}
+
+static estimate gated_estimate(uint32_t flags, estimate gate, estimate up) {
+    double size = fabs(gate.value) + gate.bound, slope = flags & NMM_RELU2 ? 2 * size : 1.13;
+    /* Its own error, against the largest that it could be: a GPU's exponential is a fast one. */
+    estimate a = {activation(flags, gate.value), slope * (gate.bound + 0x1p-21 * size)};
+    if (!(flags & NMM_GATED)) return a;
+    double up_bound = up.bound + 0x1p-22 * fabs(up.value);
+    return (estimate){a.value * up.value,
+                      a.bound * (fabs(up.value) + up_bound) + fabs(a.value) * up_bound};
+}
+
 expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most_cols) {
     const ref_weight *w = p->weight;
     int64_t k = w->format.k;
     expectation e = {.row_count = p->m < most_rows ? p->m : most_rows,
                      .col_count = p->n < most_cols ? p->n : most_cols,
-                     .same_bits = ref_is_integer(w)};
+                     .same_bits = ref_is_integer(w) && !p->gate_flags};
     size_t outputs = (size_t)(e.row_count * e.col_count);
     e.rows = sample_indices(p->m, e.row_count);
     e.cols = sample_indices(p->n, e.col_count);
@@ -111,38 +146,48 @@ expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most
     void *mark = temporary_mark();
     float *values = temporary((size_t)k, sizeof *values);
     factor *xs = temporary((size_t)e.row_count, sizeof *xs);
-    factor ws = {temporary((size_t)k, sizeof(double)), 0};
+    int halves = p->gate_flags & NMM_GATED ? 2 : 1;
+    factor ws[2];
+    for (int h = 0; h < halves; h++) ws[h].values = temporary((size_t)k, sizeof(double));
     for (int64_t i = 0; i < e.row_count; i++) xs[i] = x_factor(p, e.rows[i] % p->x.rows, values);
-    double u = product_roundoff(p), sum_squares = 0, rounding_squares = 0;
+    double sum_squares = 0, rounding_squares = 0;
     for (int64_t j = 0; j < e.col_count; j++) {
-        read_w_factor(p, e.cols[j] % w->format.n, values, &ws);
-        float bias = addend(p, NMM_BIAS, 0, e.cols[j]);
+        for (int h = 0; h < halves; h++)
+            read_w_factor(p, (e.cols[j] + h * p->n) % w->format.n, values, &ws[h]);
         for (int64_t i = 0; i < e.row_count; i++) {
-            int64_t at = i * e.col_count + j;
-            double magnitude, sum = dot(xs[i].values, ws.values, k, &magnitude);
-            float residual = addend(p, NMM_RESIDUAL, e.rows[i], e.cols[j]);
-            if (e.same_bits) {
-                e.value[at] =
-                    nearest_in(p->y_dtype, (float)sum * xs[i].scale * ws.scale + bias + residual);
-            } else if (p->exact || isnan(sum)) {
-                e.value[at] = nearest_in(p->y_dtype, (float)(sum + bias) + residual);
-            } else {
-                double bound = (3 * u + (double)k * 0x1p-23) * magnitude;
-                double rounding = output_rounding(p->y_dtype, fabs(sum + bias + residual) + bound);
-                if (residual != 0) rounding += 0x1p-24 * (fabs(sum + bias) + bound);
-                e.value[at] = sum + bias + residual;
-                e.tolerance[at] = bound + rounding;
-                sum_squares += sum * sum;
-                rounding_squares += rounding * rounding;
+            estimate parts[2] = {{0}};
+            for (int h = 0; h < halves; h++) {
+                double magnitude, sum = dot(xs[i].values, ws[h].values, k, &magnitude);
+                parts[h] = linear_estimate(p, sum, magnitude, xs[i], ws[h],
+                                           addend(p, NMM_BIAS, 0, e.cols[j] + h * p->n));
+                if (parts[h].bound > 0) sum_squares += sum * sum;
             }
+            estimate y =
+                p->gate_flags ? gated_estimate(p->gate_flags, parts[0], parts[1]) : parts[0];
+            float residual = addend(p, NMM_RESIDUAL, e.rows[i], e.cols[j]);
+            int64_t at = i * e.col_count + j;
+            if (isnan(y.value) || (!p->gate_flags && (e.same_bits || p->exact))) {
+                e.value[at] = nearest_in(p->y_dtype, (float)y.value + residual);
+                continue;
+            }
+            double largest = fabs(y.value + residual) + y.bound;
+            double rounding = output_rounding(p->y_dtype, largest);
+            if (residual != 0) rounding += 0x1p-24 * (fabs(y.value) + y.bound);
+            e.value[at] = y.value + residual;
+            e.tolerance[at] = y.bound + rounding;
+            /* A product of two sums can be too large for fp16. */
+            if (p->gate_flags && isinf(nearest_in(p->y_dtype, (float)largest)))
+                e.tolerance[at] = INFINITY;
+            rounding_squares += rounding * rounding;
         }
     }
     temporary_release(mark);
 
     /* Rounding errors mostly cancel, but only over many terms and outputs. The fp8 tensor core
      * truncates each term against the largest, which costs twice what rounding does. */
-    double relative = (w->x_codes == NMM_E4M3 ? 4 : 2) * u + sqrt((double)k) * 0x1p-24;
+    double relative =
+        (w->x_codes == NMM_E4M3 ? 4 : 2) * product_roundoff(p) + sqrt((double)k) * 0x1p-24;
     e.norm_tolerance = relative * sqrt(sum_squares) + sqrt(rounding_squares);
-    if (k < 32 || outputs < 128) e.norm_tolerance = INFINITY;
+    if (k < 32 || outputs < 128 || p->gate_flags) e.norm_tolerance = INFINITY;
     return e;
 }

@@ -14,7 +14,8 @@ typedef struct ref_product {
     const ref_weight *weight; /* the first of `experts`, if they differ */
     int experts;
     nmm_array x, by_role[ROLES];
-    int64_t m, n;
+    int64_t m, n; /* of Y */
+    uint32_t gate_flags;
     nmm_dtype y_dtype;
     bool on_gpu, fast_accumulation;
     bool exact; /* the values are such that nothing rounds before the output does */

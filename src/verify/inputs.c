@@ -129,7 +129,8 @@ void spread_ranges(generator *g, const ref_weight *w, nmm_dtype y_dtype) {
 ref_product new_product(const ref_weight *w, const problem *checked, bool on_gpu) {
     return (ref_product){.weight = w,
                          .m = checked->m,
-                         .n = checked->format.n,
+                         .n = checked->y_cols,
+                         .gate_flags = checked->operation.flags & GATE_FLAGS,
                          .y_dtype = checked->y_dtype,
                          .on_gpu = on_gpu,
                          .fast_accumulation =

@@ -42,6 +42,8 @@ static const example examples[] = {
     {"nf4-g128", NMM_BF16, NMM_F32, NMM_BF16, NMM_WITH_RESIDUAL, 0},
     {"w4a16-g128", NMM_BF16, NMM_BF16, NMM_BF16, 0, 128},
     {"lut4-g64", NMM_F16, NMM_F16, NMM_F16, 0, 8},
+    {"w4a16-g128", NMM_BF16, NMM_BF16, NMM_BF16, NMM_SILU | NMM_GATED, 128},
+    {"w8a8", NMM_I8, NMM_F16, NMM_F32, NMM_GELU | NMM_WITH_RESIDUAL, 0},
 };
 
 typedef struct batch {
@@ -91,6 +93,8 @@ static void add_other_kernels(batch *b, int first, int every) {
         rows_recipe(&b->target, &kind, next_recipe(b, &examples[i], "activation pass"));
         weight_job job = {.layout = p.layout, .task = (weight_task)(i % WEIGHT_TASKS)};
         weight_job_recipe(&b->target, &job, next_recipe(b, &examples[i], "weight job"));
+        if (examples[i].flags & NMM_GATED)
+            gate_recipe(&b->target, &p, next_recipe(b, &examples[i], "gate"));
         if (examples[i].experts)
             moe_recipe(&b->target, (int)p.x_dtype, next_recipe(b, &examples[i], "steps of moe"));
     }

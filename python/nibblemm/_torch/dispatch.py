@@ -12,12 +12,16 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from nibblemm._dtypes import F32
 from nibblemm._format import Format
+from nibblemm._gate import GATE_FLAGS, output_cols
 from nibblemm._launch import quantize_rows
 from nibblemm._place import Array
-from nibblemm._product import RULES, Product
+from nibblemm._product import RULES, Product, check_rows
 from nibblemm._torch.eager import multiply_tensors
+from nibblemm._torch.gate import apply_gate
 from nibblemm._torch.ops import arguments_of, weight_arguments
+from nibblemm._torch.places import TORCH_DTYPES
 from nibblemm._torch.transforms import TransformableLinear
 
 
@@ -58,21 +62,36 @@ def _nested_linear(product: Product) -> Tensor:
     return _by_components(lambda rows: linear(Product(fmt, packed, rows, *rest)), x)  # type: ignore[arg-type]
 
 
+def _gated_in_torch(product: Product) -> Tensor:
+    """A gradient needs the sums, which the kernel does not keep."""
+    fmt, packed, x, operands, out_dtype, _, flags = product
+    output_cols(fmt, flags)
+    rest = {**operands, "residual": None}
+    y = apply_gate(linear(Product(fmt, packed, x, rest, F32, None, flags & ~GATE_FLAGS)), flags)
+    if (residual := operands.get("residual")) is not None:
+        y = y + check_rows(product, "residual", residual)
+    default = x.dtype if operands.get("x_scales") is None else torch.float32
+    return y.to(TORCH_DTYPES.get(out_dtype, default))
+
+
 def linear(product: Product) -> Tensor:
     x, operands = product.x, product.operands
     if x.is_nested:
         return _nested_linear(product)
     if forward_ad._current_level >= 0:
         _refuse_tangents(x, *operands.values())
-    recorded = needs_dispatcher(x)
-    if not recorded and is_grad_enabled():
-        recorded = x.requires_grad
+    needs_grad = False
+    if is_grad_enabled():
+        needs_grad = x.requires_grad
         for other in operands.values() if operands else ():  # any() would cost a microsecond
             if other is not None and getattr(other, "requires_grad", False):
-                recorded = True
-    if not recorded:
+                needs_grad = True
+    if not needs_grad and not needs_dispatcher(x):
         return multiply_tensors(product)
-    if not is_dynamo_compiling() and _are_functorch_transforms_active():
+    transformed = not is_dynamo_compiling() and _are_functorch_transforms_active()
+    if product.flags & GATE_FLAGS and (needs_grad or transformed):
+        return _gated_in_torch(product)
+    if transformed:
         return TransformableLinear.apply(*arguments_of(product))
     return torch.ops.nibblemm.linear.default(*arguments_of(product))
 

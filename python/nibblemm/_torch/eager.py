@@ -5,6 +5,7 @@ from torch import Tensor
 
 from nibblemm import _native
 from nibblemm._dtypes import FLOATS, U8
+from nibblemm._gate import output_cols
 from nibblemm._launch import launch_with_workspace, multiply
 from nibblemm._place import Operand
 from nibblemm._places import tensor_places
@@ -18,7 +19,7 @@ _STRIDED, _UINT8 = torch.strided, torch.uint8
 def multiply_tensors(product: Product) -> Tensor:
     """`multiply`, in half the host time for a layer's usual call. It refuses nothing itself."""
     fmt, packed, x, operands, out_dtype, config, flags = product
-    device, n = x.device, fmt.n
+    device, n = x.device, output_cols(fmt, flags) if flags else fmt.n
     *leading, k = x.shape or (0,)
     if not (
         (place := tensor_places.get(device))
@@ -48,10 +49,12 @@ def multiply_tensors(product: Product) -> Tensor:
             and (start := other.data_ptr())
             and start % 4 == 0
             and name != "x_scales"
-            and other.shape == ((*leading, n) if follows_x else (n,))
+            and other.shape == ((*leading, n) if follows_x else (fmt.n,))
         ):
             return multiply(product)
-        listed.append((role, (start, own_dtype, m if follows_x else 1, n, 0, 0, other)))
+        listed.append(
+            (role, (start, own_dtype, m if follows_x else 1, other.shape[-1], 0, 0, other))
+        )
     y = x.new_empty(*leading, n)
     weight = fmt.raw, (packed.data_ptr(), U8, 1, packed.numel(), 0, 0, packed)
     rows, output = (address, dtype, m, k, 0, 0, x), (y.data_ptr(), dtype, m, n, 0, 0, y)

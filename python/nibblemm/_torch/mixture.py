@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn import functional
 
+from nibblemm._dtypes import F32
+from nibblemm._gate import gate_flags
 from nibblemm._mixture import Formula, Mixture, run_mixture
 from nibblemm._product import Product
 from nibblemm._torch import dispatch
+from nibblemm._torch.gate import apply_gate
 from nibblemm._torch.ops import check_devices, declare, format_of, weight_arguments
 
 
@@ -35,20 +37,6 @@ declare(
 )
 
 
-def _activated(rows: Tensor, width: int, formula: Formula) -> Tensor:
-    activation, limit, alpha, beta, _ = formula
-    gate, up = rows[:, :width].float(), rows[:, width:].float()
-    if limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    if activation == "silu":
-        gate = gate * torch.sigmoid(alpha * gate)
-    elif activation in ("relu", "relu2"):
-        gate = gate.relu() if activation == "relu" else gate.relu().square()
-    else:
-        gate = functional.gelu(gate, approximate="none" if activation == "gelu" else "tanh")
-    return (gate * (up + beta) if up.shape[1] else gate).to(rows.dtype)
-
-
 def _composed(mixture: Mixture, function: Callable[[Tensor], Tensor] | None) -> Tensor:
     """Slower, but autograd can follow it, and it can call a model's own gate."""
     x, gate_up, down, ids, weights, gate_up_bias, down_bias, formula, flags = mixture
@@ -59,14 +47,19 @@ def _composed(mixture: Mixture, function: Callable[[Tensor], Tensor] | None) -> 
     ends = torch.searchsorted(keys, each, right=True, out_int32=True)
     weights = torch.where(counts, weights.flatten().float(), 0)[:, None]
 
-    def multiply(rows: Tensor, stack: Any, bias: Tensor | None) -> Tensor:
-        return dispatch.linear(Product(*stack, rows, {"ends": ends, "bias": bias}, 0, None, flags))  # type: ignore[call-arg,arg-type]
+    def multiply(rows: Tensor, stack: Any, bias: Tensor | None, dtype: int = 0) -> Tensor:
+        operands = {"ends": ends, "bias": bias}
+        return dispatch.linear(Product(stack[0], stack[1], rows, operands, dtype, None, flags))
 
     rows = x.reshape(-1, hidden)[order // k]
     if formula.weights_on_input:
         rows = (rows * weights[order]).to(x.dtype)
-    rows = multiply(rows, gate_up, gate_up_bias)
-    rows = function(rows) if function else _activated(rows, down[0].k, formula)
+    if function:
+        rows = function(multiply(rows, gate_up, gate_up_bias))
+    else:
+        gate = gate_flags(formula.activation, gate_up[0].n > down[0].k)
+        sums = multiply(rows, gate_up, gate_up_bias, F32)
+        rows = apply_gate(sums, gate, formula.limit, formula.alpha, formula.beta).to(x.dtype)
     picks = multiply(rows, down, down_bias)[order.argsort()].float()
     picks = (picks if formula.weights_on_input else picks * weights).view(-1, k, hidden)
     return sum(picks.unbind(1)[1:], picks[:, 0]).to(x.dtype).view(x.shape)

@@ -9,6 +9,7 @@ from torch import Tensor
 from nibblemm import _plain
 from nibblemm._dtypes import dtype_id
 from nibblemm._format import Format, parse_key
+from nibblemm._gate import output_cols
 from nibblemm._launch import quantize_rows
 from nibblemm._native import PACKED_VERSION
 from nibblemm._place import Array
@@ -79,14 +80,15 @@ def _linear(*arguments: Any) -> Tensor:
 
 
 def _fake_linear(*arguments: Any) -> Tensor:
-    fmt, packed, x, operands, out_dtype, *_ = product_of(*arguments)
+    fmt, packed, x, operands, out_dtype, _, flags = product = product_of(*arguments)
     check_devices(packed, x=x, **operands)
     check_columns(fmt, x, x.dtype == torch.uint8)
     for name, tensor in operands.items():
         if tensor is not None and RULES[name].follows_x:
-            check_rows(fmt, x, name, tensor)
+            check_rows(product, name, tensor)
     default = x.dtype if operands.get("x_scales") is None else torch.float32
-    return x.new_empty((*x.shape[:-1], fmt.n), dtype=TORCH_DTYPES.get(out_dtype, default))
+    shape = *x.shape[:-1], output_cols(fmt, flags)
+    return x.new_empty(shape, dtype=TORCH_DTYPES.get(out_dtype, default))
 
 
 def _dequantize(packed: Tensor, key: str, version: int, dtype: torch.dtype) -> Tensor:

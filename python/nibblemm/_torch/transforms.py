@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nibblemm._gate import GATE_FLAGS
 from nibblemm._product import RULES
 from nibblemm._torch.grouped import rows_of_experts
 from nibblemm._torch.ops import LINEAR_ARGUMENTS, library, product_of
@@ -15,7 +16,8 @@ _ADDENDS = ("bias", "residual")
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, packed, ctx.key, ctx.version = inputs[:4]
-    operands = product_of(*inputs).operands
+    product = product_of(*inputs)
+    operands, ctx.has_gate = product.operands, product.flags & GATE_FLAGS
     x_scales = operands.get("x_scales")
     if x_scales is not None and (x.requires_grad or x_scales.requires_grad):
         raise ValueError("x is given as codes, so neither it nor x_scales can have a gradient")
@@ -41,6 +43,8 @@ def _gradient(ctx: Any, name: str, grad: Tensor) -> Tensor | None:
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.has_gate:
+        raise NotImplementedError("this activation was traced with no gradient; trace it with one")
     wanted = zip(LINEAR_ARGUMENTS, ctx.needs_input_grad, strict=False)
     return tuple(_gradient(ctx, name, grad) if needed else None for name, needed in wanted)
 

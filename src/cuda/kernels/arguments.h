@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/tile_order.h"
 #include "portable/activations.h"
+#include "portable/gate.h"
 
 /* Shared memory holds X and Y in swizzle tiles: a tile's rows, 128 bytes of each, with the 16-byte
  * pieces of row r permuted by XOR with r % 8, so that a column of pieces meets every bank. */
@@ -16,6 +17,7 @@
 #define WARPGROUP_THREADS 128
 #define MAX_ROLES 8
 #define SCHEDULE_BYTES_PER_EXPERT 8 /* of shared memory, for schedule_experts.cuh */
+#define MOST_UNSORTED_PICKS 256     /* for route_and_gather of moe.cu */
 #define FED_COLS 4                  /* that a thread of feed_rows.cuh copies at once */
 
 typedef struct __attribute__((aligned(64))) tensor_map {
@@ -50,8 +52,9 @@ typedef struct product_arguments {
     int m, n;
     int owned_acc_fragments;       /* how many of a thread's each CTA of a cluster adds up */
     int y_has_map;                 /* Y is aligned well enough for TMA */
-    int y_takes_pairs;             /* a 16-bit Y is aligned to 4 bytes, and N is even */
+    int y_takes_pairs;             /* a 16-bit Y is aligned to 4 bytes, and its columns are even */
     side_array by_role[MAX_ROLES]; /* see ROLE_NAMES in contract.cuh */
+    gate_terms gate;
     /* For a stack, whose first expert is `weight`. */
     routing routing;
     divisor tiles_across; /* N */

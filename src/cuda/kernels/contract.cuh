@@ -46,6 +46,7 @@ REQUIRE(IS_FLAG(TABLE_BY_EXPERT) && (!TABLE_BY_EXPERT || VALUES >= VALUES_TABLE)
 /* The arithmetic.
  *   MMA_DTYPE            of both operands of the MMA
  *   Y_DTYPE              of the output
+ *   GATE                 the activation and the gate, as flags of portable/gate.h; 0 for neither
  *   W_SCALE_IN_EPILOGUE  W has a scale a row, which multiplies the total
  *   W_SCALE_IN_OPERAND   a group's scale multiplies its decoded values, before the MMA
  *   W_SCALE_IN_SUM       a group's scale multiplies the MMA's sum over that group
@@ -56,8 +57,9 @@ REQUIRE(W_SCALE_IN_EPILOGUE + W_SCALE_IN_OPERAND + W_SCALE_IN_SUM == 1);
 REQUIRE(W_SCALE_IN_EPILOGUE == (BLOCK_GROUPS == 0));
 REQUIRE(X_SCALE_IN_EPILOGUE + X_SCALE_IN_SUM <= 1 && (QUANTIZES_X || MMA_IS_16_BIT));
 REQUIRE(!W_SCALE_IN_OPERAND || !QUANTIZES_X);
-/* sum_scaled.cuh multiplies X's scales by one of W's, for all of a warp's strips. */
+/* sum_scaled.cuh multiplies X's scales by one of W's, for all of a warp's adjacent strips. */
 REQUIRE(!X_SCALE_IN_SUM || (W_SCALE_IN_SUM && STRIPS * BLOCK_ROWS <= W_SCALE_ROWS));
+REQUIRE(!IS_GATED || STRIPS == 2);
 
 /* The operands beside X, W and Y, from core/operands.h.
  *   ROLE_NAMES     their names in order, such as ROLE_BIAS, which tile.cuh makes an enum of
@@ -140,6 +142,11 @@ REQUIRE((HADAMARD & (HADAMARD - 1)) == 0);
 
 /*   MOE_DTYPE  of X, and of all that passes between the steps */
 REQUIRE(IS_FLOAT(MOE_DTYPE));
+
+#elif defined(GATE) /* ======== gate.cu ======== */
+
+/*   GATE  as above */
+REQUIRE(GATE != 0);
 
 #else /* ======== weights.cu ======== */
 #include "portable/weight_job.h"

@@ -60,16 +60,16 @@ INLINE void prefetch_residual(const product_arguments &p, tile t, warp_coord war
     const side_array &r = p.by_role[ROLE_RESIDUAL];
     KEEP_ROLLED
     for (int m = t.m + lane_id(); m < min(t.m + TILE_M, t.end_m); m += 32)
-        EACH(strip, STRIPS) {
-            uint32_t n = min(strip_column(t, warp, strip), p.n - 1);
+        EACH(strip, OUTPUT_STRIPS) {
+            uint32_t n = min(strip_column(p, t, warp, strip), output_cols(p) - 1);
             prefetch_line(r.data + (uint32_t)m * r.row_step + n * r.col_step);
         }
 }
 
-/* Y[at.m, at.n], before its one rounding. Memory may be read only where `at.inside`. */
-INLINE float output_value(const product_arguments &p, position at, total sum, float x_scale,
-                          column_terms c) {
-    float value = linear_value(sum, x_scale, c);
+/* Y[at.m, at.n] before its one rounding, from its linear value and, under a gate, its partner's.
+ * Memory may be read only where `at.inside`. */
+INLINE float output_value(const product_arguments &p, position at, float value, float up) {
+    if (GATE) value = gate_value(GATE, p.gate, value, up);
     return HAS_OPERAND(ROLE_RESIDUAL) ? value + residual_at(p, at) : value;
 }
 
@@ -85,7 +85,7 @@ INLINE requested_terms request_terms(const product_arguments &p, tile t, warp_co
     if (X_SCALE_IN_EPILOGUE) request_x_scales(p, t, 0, r.x_scales);
     EACH(strip, STRIPS)
         EACH(row, 2)
-            r.columns[strip][row] = request_column(p, t, thread_column(t, warp, strip, row));
+            r.columns[strip][row] = request_column(p, t, thread_column(p, t, warp, strip, row));
     return r;
 }
 
@@ -109,9 +109,9 @@ INLINE epilogue make_epilogue(const product_arguments &p, tile t, warp_coord war
     return e;
 }
 
-/* The outputs of accumulator fragment `j` of a strip. The whole warp calls it. */
+/* The outputs of accumulator fragment `j` of an output strip. The whole warp calls it. */
 INLINE void output_values(const product_arguments &p, const epilogue &e, int strip, int j,
-                          const total sums[4], float values[4]) {
+                          const total totals[STRIPS][STRIP_SUMS], float values[4]) {
     /* Or the assembler starts a whole tile's loads at once, and runs out of registers. */
     if (HAS_OPERAND(ROLE_RESIDUAL) && j % 4 == 0) __syncwarp();
     float x_scales[2] = {};
@@ -119,7 +119,12 @@ INLINE void output_values(const product_arguments &p, const epilogue &e, int str
         x_scales[i] = __shfl_sync(ALL_LANES, e.x_scales[j / 4], j % 4 * 8 + lane_id() % 4 * 2 + i);
     }
     EACH(i, 4) {
-        values[i] = output_value(p, position_of(p, e.t, e.warp, strip, 4 * j + i), sums[i],
-                                 x_scales[i % 2], e.columns[strip][i / 2]);
+        float linear[2] = {};
+        EACH(half, 1 + IS_GATED) {
+            linear[half] = linear_value(totals[strip + half][4 * j + i], x_scales[i % 2],
+                                        e.columns[strip + half][i / 2]);
+        }
+        values[i] =
+            output_value(p, position_of(p, e.t, e.warp, strip, 4 * j + i), linear[0], linear[1]);
     }
 }

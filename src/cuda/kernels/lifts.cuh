@@ -73,7 +73,7 @@ INLINE requested_lifts request_lifts(const product_arguments &p, tile t, warp_co
     EACH(strip, STRIPS)
         EACH(row, 2) {
             r.max_scale_exponents[strip][row] =
-                request_max_scale_exponent(p, t.weight, thread_column(t, warp, strip, row));
+                request_max_scale_exponent(p, t.weight, thread_column(p, t, warp, strip, row));
         }
     return r;
 }
@@ -103,10 +103,10 @@ INLINE float row_unlift(const tile_lifts &lifts, int strip, int row) {
 }
 
 /* What the first MMA waits for, beside its stage. */
-INLINE void prefetch_lifts(tile t) {
+INLINE void prefetch_lifts(const product_arguments &p, tile t) {
     if (HAS_TABLE) prefetch_line(t.weight.table);
     EACH(row, LIFTS_SCALES ? TILE_BLOCKS : 0) {
         if (row < t.blocks)
-            prefetch_line(t.weight.max_scale_exponents + (t.row_block + row) * BLOCK_ROWS);
+            prefetch_line(t.weight.max_scale_exponents + row_of_blocks(p, t, row) * BLOCK_ROWS);
     }
 }

@@ -37,9 +37,15 @@ INLINE void load_stage(const product_arguments &p, const tensor_map *x_map, curs
     int rows = t.blocks, bytes = blocks * BLOCK_BYTES;
     barrier_expect(barrier, (FEEDS_X ? 0 : X_BYTES) + rows * bytes);
     const uint8_t *from = weight_block(p, t, 0, block);
+    int64_t pitch = (int64_t)p.col_blocks * BLOCK_BYTES;
     KEEP_ROLLED
-    for (int row = 0; row < rows; row++, from += (int64_t)p.col_blocks * BLOCK_BYTES)
+    for (int row = 0; row < rows; row += 1 + IS_GATED) {
         load_bytes(stage + stage_weights(row), from, bytes, barrier);
+        if (IS_GATED)
+            load_bytes(stage + stage_weights(row + 1), from + p.row_blocks / 2 * pitch, bytes,
+                       barrier);
+        from += pitch;
+    }
     if (FEEDS_X) return;
     int first = block * BLOCK_STEPS / SWIZZLE_STEPS;
     if (in_whole_swizzle_tiles(&p.x)) {

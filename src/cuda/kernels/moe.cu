@@ -1,5 +1,7 @@
 /* The steps of portable/moe.h. */
+#include "cuda/kernels/arguments.h"
 #include "cuda/kernels/contract.cuh"
+#include "cuda/kernels/octet_grid.cuh"
 #include "cuda/kernels/scan.cuh"
 #include "portable/moe.h"
 
@@ -31,19 +33,45 @@ extern "C" __global__ void __launch_bounds__(MAX_EXPERTS)
     }
 }
 
-/* The grid is [CTAs that walk the rows, octets of a row]. */
-INLINE void run_items(moe_job job, moe_step step) {
-    job.x.dtype = job.gathered.dtype = job.first.dtype = job.activated.dtype = MOE_DTYPE;
-    job.gathered.col_stride = job.first.col_stride = job.activated.col_stride = 1;
-    const view *output = moe_step_output(&job, step);
-    int col = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
+INLINE void start_step(moe_job &job) {
+    job.x.dtype = job.gathered.dtype = MOE_DTYPE;
+    job.gathered.col_stride = job.y.col_stride = 1;
     await_previous_kernel();
     start_next_kernel();
-    if (col >= output->cols) return;
-    for (int row = blockIdx.x; row < output->rows; row += gridDim.x)
-        run_moe_item(&job, step, row, col);
 }
 
-extern "C" __global__ void gather(moe_job job) { run_items(job, MOE_GATHER); }
-extern "C" __global__ void activate(moe_job job) { run_items(job, MOE_ACTIVATE); }
-extern "C" __global__ void combine(moe_job job) { run_items(job, MOE_COMBINE); }
+extern "C" __global__ void gather(moe_job job) {
+    start_step(job);
+    EACH_OCTET(pick, col, job.gathered) gather_octet(&job, pick, job.pick_rows[pick], col);
+}
+
+/* Few picks need no sort, and so one kernel less: each warp counts the picks that come before its
+ * own. A further row of CTAs counts those up to each expert. */
+extern "C" __global__ void route_and_gather(moe_job job) {
+    __shared__ uint32_t experts[MOST_UNSORTED_PICKS]; /* none comes last */
+    int picks = job.gathered.rows, own = blockIdx.x, before = 0;
+    start_step(job);
+    for (int pick = threadIdx.x; pick < picks; pick += blockDim.x)
+        experts[pick] = expert_of_pick(&job, pick);
+    __syncthreads();
+    if (own == picks) {
+        for (int e = blockIdx.y * blockDim.x + threadIdx.x; e < job.experts;
+             e += gridDim.y * blockDim.x) {
+            int end = 0;
+            for (int pick = 0; pick < picks; pick++) end += experts[pick] <= e;
+            job.ends[e] = end;
+        }
+        return;
+    }
+    for (int pick = lane_id(); pick < picks; pick += 32)
+        before += experts[pick] < experts[own] || (experts[pick] == experts[own] && pick < own);
+    int row = __reduce_add_sync(ALL_LANES, before), col = octet_column();
+    if (experts[own] >= job.experts) row = -1;
+    if (col == 0) job.pick_rows[own] = row;
+    if (col < job.gathered.cols) gather_octet(&job, own, row, col);
+}
+
+extern "C" __global__ void combine(moe_job job) {
+    start_step(job);
+    EACH_OCTET(token, col, job.y) combine_octet(&job, token, col);
+}

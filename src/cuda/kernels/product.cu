@@ -157,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     int warp = warp_id();
     if (warp == CONSUMER_WARPS && elected())
         prefetch_operands(p, &x_map, SCHEDULE_IS_STATIC ? tile_at(p, start_walk(p)) : tile{});
-    if (SCHEDULE_IS_STATIC && warp == 3 && elected()) prefetch_lifts(tile_at(p, start_walk(p)));
+    if (SCHEDULE_IS_STATIC && warp == 3 && elected()) prefetch_lifts(p, tile_at(p, start_walk(p)));
     if (warp == 0 && elected()) init_barriers(FULL_AT, LOADER_ARRIVALS + FEEDER_THREADS);
     if (warp == 1 && elected()) init_barriers(EMPTY_AT, CONSUMER_ARRIVALS);
     if (warp == 2 && elected()) init_writer(p);

@@ -47,7 +47,7 @@ INLINE void write_untiled(const product_arguments &p) {
     KEEP_ROLLED
     for (int m = schedule(p)[p.routing.experts - 1].row + blockIdx.x; m < p.m; m += gridDim.x)
         KEEP_ROLLED
-    for (int n = threadIdx.x; n < p.n; n += CONSUMER_THREADS)
+    for (int n = threadIdx.x; n < output_cols(p); n += CONSUMER_THREADS)
         store_float(p.y.data, Y_DTYPE, m * p.y.row_stride + n, 0);
 }
 

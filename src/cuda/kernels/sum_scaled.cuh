@@ -55,7 +55,7 @@ INLINE void add_mma_batch(const decoder &d, const block_operands &b, int,
                 int chunk = step * BLOCK_CHUNKS / BLOCK_STEPS;
                 EACH(i, STRIPS_AT_ONCE) {
                     int strip = first_strip + i;
-                    bool repeats = X_SCALE_IN_SUM && strip > 0;
+                    bool repeats = X_SCALE_IN_SUM && !IS_GATED && strip > 0;
                     scales[strip] = repeats ? scales[0] : read_scales(b, strip, chunk);
                 }
                 await_multiplies(partials, STRIPS_AT_ONCE);

@@ -3,6 +3,9 @@
  * A CTA computes a tile of Y: TILE_M rows by TILE_BLOCKS blocks of 64 columns. The operands are
  * swapped: weights are the MMA's A, from registers, and X is its B. So a column of Y is a row of W.
  * A warp holds STRIPS strips of 16 rows of W, and a thread two rows of each, 8 apart.
+ *
+ * Under a gate, the tiles take W's blocks from its two halves in turn. A thread's first strip is
+ * then a gate, its second is that gate's partner, and the two make one strip of Y.
  */
 #pragma once
 #include "cuda/kernels/arguments.h"
@@ -15,6 +18,9 @@ enum { ROLE_NAMES, ROLE_COUNT };
 #define QUANTIZES_X (X_SCALE_IN_EPILOGUE || X_SCALE_IN_SUM)
 #define MMA_IS_16_BIT (MMA_DTYPE == DTYPE_F16 || MMA_DTYPE == DTYPE_BF16)
 #define MMA_IS_INTEGER (MMA_DTYPE == DTYPE_I8 || MMA_DTYPE == DTYPE_I4)
+
+#define IS_GATED ((GATE & GATE_HAS_UP) != 0)
+#define OUTPUT_STRIPS (IS_GATED ? 1 : STRIPS)
 
 #define TILE_BLOCKS (WARPGROUPS_N * STRIPS)                  /* along N */
 #define STAGE_BLOCKS (WARPGROUPS_K * K_BLOCKS_PER_WARPGROUP) /* along K */
@@ -83,9 +89,16 @@ INLINE tile with_range_of_k(const product_arguments &p, tile t, int turn) {
     return t;
 }
 
+INLINE int output_cols(const product_arguments &p) { return IS_GATED ? p.n / 2 : p.n; }
+
+/* Which of W's rows of blocks is the tile's `row`. */
+INLINE int row_of_blocks(const product_arguments &p, tile t, int row) {
+    return IS_GATED ? t.row_block / 2 + row / 2 + row % 2 * (p.row_blocks / 2) : t.row_block + row;
+}
+
 INLINE const uint8_t *weight_block(const product_arguments &p, tile t, int row, int col_block) {
     return t.weight.blocks +
-           ((int64_t)(t.row_block + row) * p.col_blocks + col_block) * BLOCK_BYTES;
+           ((int64_t)row_of_blocks(p, t, row) * p.col_blocks + col_block) * BLOCK_BYTES;
 }
 
 /* The shuffle tells the compiler that a warp agrees on it. */
@@ -114,14 +127,14 @@ INLINE bool sits_out(tile t, warp_coord warp) {
     return VARIABLE_TILE_N && warp.warpgroup_n * STRIPS >= t.blocks;
 }
 
-/* The first column of Y in the warp's strip `strip`. */
-INLINE int strip_column(tile t, warp_coord warp, int strip) {
-    return (t.row_block + warp.warpgroup_n * STRIPS + strip) * BLOCK_ROWS + warp.first_row;
+/* The first row of W in the warp's strip `strip`. For an output strip, that is its column of Y. */
+INLINE int strip_column(const product_arguments &p, tile t, warp_coord warp, int strip) {
+    return row_of_blocks(p, t, warp.warpgroup_n * STRIPS + strip) * BLOCK_ROWS + warp.first_row;
 }
 
-/* The column of Y that the thread's row `row` of that strip gives; `row` is 0 or 1. */
-INLINE int thread_column(tile t, warp_coord warp, int strip, int row) {
-    return strip_column(t, warp, strip) + lane_id() / 4 + 8 * row;
+/* The same for the thread's row `row` of that strip, which is 0 or 1. */
+INLINE int thread_column(const product_arguments &p, tile t, warp_coord warp, int strip, int row) {
+    return strip_column(p, t, warp, strip) + lane_id() / 4 + 8 * row;
 }
 
 /* A place in Y. Tiles have places that lie outside it, or in another's rows. */
@@ -133,6 +146,6 @@ typedef struct position {
 /* Of the thread's sum number `i` of a strip. */
 INLINE position position_of(const product_arguments &p, tile t, warp_coord warp, int strip, int i) {
     int m = t.m + i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
-    int n = thread_column(t, warp, strip, i / 2 % 2);
-    return {m, n, m < t.end_m && n < p.n};
+    int n = thread_column(p, t, warp, strip, i / 2 % 2);
+    return {m, n, m < t.end_m && n < output_cols(p)};
 }

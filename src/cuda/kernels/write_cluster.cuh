@@ -58,6 +58,7 @@ INLINE void write_tile(const product_arguments &p, const epilogue &e, cursor &,
         slot = f - first_owned(p);
         if (slot < 0 || slot >= p.owned_acc_fragments) continue;
         add_in_rank_order(p, slot, acc_fragment(totals, f));
-        store_acc_fragment(p, e, f % STRIPS, f / STRIPS, acc_fragment(totals, f));
+        /* A gate and its partner have one owner. */
+        if (!IS_GATED || f % 2) store_acc_fragment(p, e, f % OUTPUT_STRIPS, f / STRIPS, totals);
     }
 }

@@ -6,5 +6,5 @@ INLINE void write_tile(const product_arguments &p, const epilogue &e, cursor &,
                        total totals[STRIPS][STRIP_SUMS]) {
     if (sits_out(e.t, e.warp)) return;
     EACH(j, STRIP_ACC_FRAGMENTS)
-        EACH(strip, STRIPS) store_acc_fragment(p, e, strip, j, totals[strip] + 4 * j);
+        EACH(strip, OUTPUT_STRIPS) store_acc_fragment(p, e, strip, j, totals);
 }

@@ -3,6 +3,8 @@
 #pragma once
 #include "cuda/kernels/write_plain.cuh"
 
+REQUIRE(!IS_GATED);
+
 INLINE void write_tile(const product_arguments &p, const epilogue &e, cursor &,
                        total totals[STRIPS][STRIP_SUMS]) {
     total *partials = (total *)p.partial_sums + (int64_t)blockIdx.y * p.m * p.n;
@@ -31,6 +33,6 @@ extern "C" __global__ void reduce_split_k(const __grid_constant__ product_argume
         total sum = EMPTY_SUM;
         EACH(i, MAX_SPLIT_K) sum += i < p.split_k ? partials[(int64_t)i * p.m * p.n] : EMPTY_SUM;
         store_float(p.y.data, Y_DTYPE, m * p.y.row_stride + n,
-                    output_value(p, {m, n, true}, sum, x_scale, column));
+                    output_value(p, {m, n, true}, linear_value(sum, x_scale, column), 0));
     }
 }

@@ -8,9 +8,10 @@
 #include "cuda/kernels/ptx_hopper.cuh"
 #include "cuda/kernels/writer.cuh"
 
+#define OUTPUT_BLOCKS (WARPGROUPS_N * OUTPUT_STRIPS)
 #define BLOCKS_THAT_FIT (STAGE_BYTES / SWIZZLE_TILE_BYTES)
-#define OUTPUT_STAGES ((TILE_BLOCKS + BLOCKS_THAT_FIT - 1) / BLOCKS_THAT_FIT)
-#define BLOCKS_AT_ONCE ((TILE_BLOCKS + OUTPUT_STAGES - 1) / OUTPUT_STAGES)
+#define OUTPUT_STAGES ((OUTPUT_BLOCKS + BLOCKS_THAT_FIT - 1) / BLOCKS_THAT_FIT)
+#define BLOCKS_AT_ONCE ((OUTPUT_BLOCKS + OUTPUT_STAGES - 1) / OUTPUT_STAGES)
 REQUIRE(Y_BYTES == 2 && TILE_M % 16 == 0 && WARPGROUPS_K == 1 && BLOCKS_THAT_FIT >= 1);
 
 /* Blocks stand in the order in which they are filled, so that the first stage is soon free again.
@@ -32,7 +33,7 @@ INLINE void start_writer() {}
 INLINE void stop_writer(bool) {}
 
 INLINE void fill_swizzle_tile(const product_arguments &p, const epilogue &e, int strip,
-                              const total sums[STRIP_SUMS], uint32_t start) {
+                              const total totals[STRIPS][STRIP_SUMS], uint32_t start) {
     int lane = lane_id();
     uint32_t at =
         start + swizzled_offset(lane / 16 * 8 + lane % 8, e.warp.first_row / 8 + lane / 8 % 2);
@@ -40,7 +41,7 @@ INLINE void fill_swizzle_tile(const product_arguments &p, const epilogue &e, int
         uint32_t pairs[4];
         EACH(i, 2) {
             float values[4];
-            output_values(p, e, strip, 2 * two + i, sums + 4 * (2 * two + i), values);
+            output_values(p, e, strip, 2 * two + i, totals, values);
             EACH(row, 2)
                 pairs[2 * i + row] = round_pair(Y_DTYPE, values[2 * row], values[2 * row + 1]);
         }
@@ -53,7 +54,7 @@ INLINE void fill_swizzle_tile(const product_arguments &p, const epilogue &e, int
 /* Where TMA cannot, the warpgroup stores its swizzle tile: each warp a quarter of the rows. */
 INLINE void copy_out(const product_arguments &p, const epilogue &e, int strip, uint32_t start) {
     int lane = lane_id(), row = e.warp.first_row / 16 * (TILE_M / 4), end = row + TILE_M / 4;
-    int n = strip_column(e.t, e.warp, strip) - e.warp.first_row + 2 * lane;
+    int n = strip_column(p, e.t, e.warp, strip) - e.warp.first_row + 2 * lane;
     uint8_t *to = y_address(p, e.t.m + row, n);
     sync_warpgroup(e.warp);
     KEEP_ROLLED
@@ -79,11 +80,11 @@ INLINE void write_tile(const product_arguments &p, const epilogue &e, cursor &c,
                        total totals[STRIPS][STRIP_SUMS]) {
     int passed = 0;
     await_full(c);
-    EACH(strip, STRIPS) {
+    EACH(strip, OUTPUT_STRIPS) {
         int turn = turn_of(e.warp.warpgroup_n, strip);
         for (; passed < turn / BLOCKS_AT_ONCE; passed++) pass_on_stage(p, c), await_full(c);
         uint32_t start = stage_offset(c) + turn % BLOCKS_AT_ONCE * SWIZZLE_TILE_BYTES;
-        fill_swizzle_tile(p, e, strip, totals[strip], start);
+        fill_swizzle_tile(p, e, strip, totals, start);
         if (!tma_stores(p, e.t) && !sits_out(e.t, e.warp)) copy_out(p, e, strip, start);
     }
     pass_on_stage(p, c);
@@ -104,8 +105,8 @@ INLINE void serve_writer(const product_arguments &p, const tensor_map *y_map) {
             phases ^= 1 << c.stage;
             EACH(i, BLOCKS_AT_ONCE) {
                 int turn = output * BLOCKS_AT_ONCE + i, block = block_of_turn(turn);
-                if (tma_stores(p, t) && turn < TILE_BLOCKS && block < t.blocks)
-                    store_box(y_map, t.m, (t.row_block + block) * BLOCK_ROWS,
+                if (tma_stores(p, t) && turn < OUTPUT_BLOCKS && block < t.blocks)
+                    store_box(y_map, t.m, row_of_blocks(p, t, block) * BLOCK_ROWS,
                               stage_offset(c) + i * SWIZZLE_TILE_BYTES);
             }
             await_boxes_read();

@@ -19,25 +19,25 @@ INLINE uint8_t *y_address(const product_arguments &p, int m, int n) {
 /* Columns n, which is even, and n + 1 of a row of a 16-bit Y, which start at `to`. */
 INLINE void store_pair(const product_arguments &p, uint8_t *to, bool has_row, int n,
                        uint32_t pair) {
-    bool inside = has_row && n < p.n;
+    bool inside = has_row && n < output_cols(p);
     store_word_if(inside && p.y_takes_pairs, to, pair);
     store_half_if(inside && !p.y_takes_pairs, to, pair);
-    store_half_if(has_row && n + 1 < p.n && !p.y_takes_pairs, to + 2, pair >> 16);
+    store_half_if(has_row && n + 1 < output_cols(p) && !p.y_takes_pairs, to + 2, pair >> 16);
 }
 
 INLINE void store_acc_fragment(const product_arguments &p, const epilogue &e, int strip, int j,
-                               const total sums[4]) {
+                               const total totals[STRIPS][STRIP_SUMS]) {
     float values[4];
-    output_values(p, e, strip, j, sums, values);
+    output_values(p, e, strip, j, totals, values);
     /* In 16 bits, lanes with adjacent columns trade, so that a store fills whole sectors. */
     bool odd = Y_BYTES == 2 && lane_id() & 4;
-    int m = e.t.m + lane_id() % 4 * 2, n = thread_column(e.t, e.warp, 0, 0) + (odd ? 7 : 0);
+    int m = e.t.m + lane_id() % 4 * 2, n = thread_column(p, e.t, e.warp, 0, 0) + (odd ? 7 : 0);
     int64_t pitch = p.y.row_stride * Y_BYTES;
     uint8_t *to = y_address(p, m, n) + 8 * j * pitch + strip * BLOCK_ROWS * Y_BYTES;
     m += 8 * j, n += strip * BLOCK_ROWS;
     if (Y_BYTES == 4) {
         EACH(i, 4) {
-            store_word_if(m + i % 2 < e.t.end_m && n + i / 2 * 8 < p.n,
+            store_word_if(m + i % 2 < e.t.end_m && n + i / 2 * 8 < output_cols(p),
                           to + i % 2 * pitch + i / 2 * 8 * Y_BYTES, float_bits(values[i]));
         }
         return;
