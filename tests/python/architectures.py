@@ -8,7 +8,7 @@ import re
 import torch
 from torch import nn
 
-from nibblemm.torch._dense import is_linear
+from nibblemm.torch._dense import is_linear, stack_names
 
 WIDTH, HEADS, WORDS = 32, 2, 128
 MOST_PARAMETERS = 30e6
@@ -220,6 +220,8 @@ def _built(build):
     for module in model.modules():
         if isinstance(module, nn.Linear) and module.weight.numel():  # some start at zero
             nn.init.normal_(module.weight, std=0.5 * module.weight.shape[1] ** -0.5)
+        for name in stack_names(module):
+            nn.init.normal_(getattr(module, name), std=WIDTH**-0.5)
     return model
 
 

@@ -125,6 +125,9 @@ def dequantized_twin(dense, quantized):
             layer.weight.data = matrix if isinstance(layer, torch.nn.Linear) else matrix.T
             if w.scheme == "w8a8":
                 layer.forward = functools.partial(_fake_w8a8, w, layer.bias)
+    for name, w in quantized.named_parameters():
+        if isinstance(w, nm.Weight) and w.ndim == 3:
+            twin.get_parameter(name).data = w.dequantize(twin.get_parameter(name).dtype)
     return twin
 
 

@@ -8,12 +8,14 @@ import torch
 from architectures import diffusers_names, run, tiny_model, transformers_names
 from oracle import dequantized_twin, relative_error
 
+import nibblemm as nm
 from nibblemm.torch import Linear, dequantize_model, load_model, quantize_model, save_model
 
 SCHEME = "w8a16-g32"
 # Most of these read a layer's weight themselves, tie layers, or rename tensors as they load.
 SAMPLE = {
-    "transformers": "bloom falcon gpt2 jamba llava mamba mask2former rwkv swinv2 t5 wavlm whisper",
+    "transformers": "bloom falcon gpt2 jamba llava mamba mask2former mistral_large4_text rwkv "
+    "swinv2 t5 wavlm whisper",
     "diffusers": "FluxTransformer2DModel SD3Transformer2DModel WanTransformer3DModel",
 }
 
@@ -27,7 +29,7 @@ def pytest_generate_tests(metafunc):
 
 
 def formats(model):
-    return {n: m.weight.scheme for n, m in model.named_modules() if isinstance(m, Linear)}
+    return {n: w.scheme for n, w in model.named_parameters() if isinstance(w, nm.Weight)}
 
 
 def rounding_noise(model, inputs):
@@ -50,6 +52,8 @@ def assert_alike(got, wanted, inputs):
             dense = theirs[f"{name}.weight"]
             is_conv1d = not isinstance(wanted.get_submodule(name), torch.nn.Linear)
             assert torch.equal(ours[f"{name}.weight"], dense.T if is_conv1d else dense), name
+    for name in formats(got):
+        assert ours[name].ndim == 2 or torch.equal(ours[name], theirs[name]), name
     if inputs is not None:
         error = relative_error(run(got, inputs), run(wanted, inputs))
         assert error < 1e-4 or error < 4 * rounding_noise(wanted, inputs)
@@ -89,7 +93,9 @@ def test_an_architecture(library, name, tmp_path, record_property):
     model = copy.deepcopy(dense)
     before = {name: weakref.ref(m) for name, m in model.named_modules(remove_duplicate=False)}
     quantized = quantize_model(model, SCHEME).quantized
-    assert [name for name in quantized if before[name]()] == [], "the model still holds these"
+    assert [name for name in before if name in quantized and before[name]()] == [], (
+        "the model still holds these"
+    )
     twin = dequantized_twin(dense, model)
     assert_alike(model, twin, inputs)
 

@@ -83,7 +83,7 @@ def label(text):
     ("change", "message"),
     [
         ({"weight": label("1 nf4-g64 70x192 bfloat16")}, "nf4-g64.*but the layer is 'w4a16-g64"),
-        ({"weight": label("2 w4a16-g64 70x192 bfloat16")}, "format version is 2"),
+        ({"weight": label("3 w4a16-g64 70x192 bfloat16")}, "format version is 3"),
         ({"weight": label("1 w4a16-g64 70x192 bfloat16 sparse")}, "sparse"),
         ({"weight": torch.ones(70, 192)}, "not quantized"),
         ({"scales": None}, "scales is missing"),

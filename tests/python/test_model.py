@@ -51,7 +51,7 @@ def test_the_report_says_what_was_left_and_why():
         "other_twin": "w4a8-h64",
     }
     assert report.left == {
-        "experts": "a 3-D parameter, as of a mixture of experts",
+        "experts": "a 3-D parameter, as of experts that transformers does not list",
         "embed.weight": "a parameter of Embedding, which is not a linear layer",
         "scaled": "Scaled has a forward of its own",
         "head": "tied to embed.weight",

@@ -92,15 +92,10 @@ def test_a_missing_tensor_or_a_newer_version_is_named(checkpoint):
     with pytest.raises(ValueError, match=r"lacks model.layers.1.mlp.up_proj.scales"):
         from_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"]["format_version"] = 2
+    config["quantization_config"]["format_version"] = 3
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match="format version is 2"):
+    with pytest.raises(ValueError, match="format version is 3"):
         from_pretrained(folder)
-
-
-def test_experts_are_reported():
-    left = quantize_model(tiny("mixtral"), "w8a8").left
-    assert "mixture of experts" in left["model.layers.0.mlp.experts.down_proj"]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

@@ -9,7 +9,7 @@ from nibblemm._weight import Weight
 _SCALE_BLOCK = 128  # the side of fp8-b128's squares
 
 
-def _members(w: Weight) -> dict[str, Tensor]:
+def byte_members(w: Weight) -> dict[str, Tensor]:
     return _plain.unpack(w._format, w._packed, byte_codes=True)
 
 
@@ -23,7 +23,7 @@ def take_rows(w: Weight, rows: Tensor) -> Weight:
     scale_rows = rows[::block] // block
     if (rows // block != scale_rows.repeat_interleave(block)[: len(rows)]).any():
         raise ValueError(f"its rows are cut inside a block of scales of {block}")
-    plain = _members(w)
+    plain = byte_members(w)
     plain["codes"] = plain["codes"][rows]
     for name in plain.keys() & {"scales", "zeros"}:
         plain[name] = plain[name][scale_rows]
@@ -48,7 +48,7 @@ def take_columns(w: Weight, rank: int, ranks: int) -> tuple[Weight, Tensor | Non
     group = _SCALE_BLOCK if "-b128" in fmt.scheme else fmt.group
     units = {"a group": group, "a Hadamard block": fmt.hadamard, "a pair": 2 * ("x2" in fmt.scheme)}
     part = share("K", fmt.k, rank, ranks, units)
-    plain = _members(w)
+    plain = byte_members(w)
     plain["codes"] = plain["codes"][:, part]
     for name in plain.keys() & {"scales", "zeros"} if group else ():
         plain[name] = plain[name][:, part.start // group : -(-part.stop // group)]

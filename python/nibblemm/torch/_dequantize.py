@@ -5,24 +5,45 @@ from typing import Any
 import torch
 from torch import nn
 
+from nibblemm._torch.places import FLOAT_DTYPES
 from nibblemm.torch import _description, _layers
+from nibblemm.torch._experts import Experts, Extension, retract
 from nibblemm.torch._linear import Linear
 from nibblemm.torch._parameter import format_of
 from nibblemm.torch._replace import restore_layer
+from nibblemm.torch._state import turned_if_conv1d
 
 
-def _dense_weight(layer: Linear, dtype: torch.dtype | None) -> nn.Parameter:
-    weight: Any = layer.weight
+def _dense_weight(layer: Any, name: str, dtype: torch.dtype | None) -> nn.Parameter:
+    weight = getattr(layer, name)
     dtype = dtype or weight.dtype
-    if not layer.replaces_conv1d and type(weight) is nn.Parameter and weight.dtype == dtype:
+    is_turned = getattr(layer, "replaces_conv1d", False)
+    if not is_turned and type(weight) is nn.Parameter and weight.dtype == dtype:
         return weight  # with its ties to other modules
-    dense = weight.dequantize() if format_of(weight) else weight.detach()
-    dense = dense.T if layer.replaces_conv1d else dense
-    return nn.Parameter(dense.to(dtype).clone(memory_format=torch.contiguous_format))
+    if format_of(weight):
+        dense = weight.dequantize(dtype if dtype in FLOAT_DTYPES else torch.float32)
+    else:
+        dense = weight.detach().clone()
+    return nn.Parameter(turned_if_conv1d(layer, dense).to(dtype).contiguous())
+
+
+def _dequantize_experts(model: nn.Module, dtype: torch.dtype | None) -> None:
+    found = [module for module in model.modules() if isinstance(module, Experts)]
+    stacks = [(m, name, id(getattr(m, name))) for m in found for name in m._weight_names]
+    made: dict[int, nn.Parameter] = {}
+    for experts, name, identity in stacks:
+        if identity not in made:
+            made[identity] = _dense_weight(experts, name, dtype)
+        setattr(experts, name, made[identity])
+        if dtype and (bias := getattr(experts, f"{name}_bias", None)) is not None:
+            bias.data = bias.data.to(dtype)
+    for module in model.modules():
+        if isinstance(module, Extension):
+            retract(module)
 
 
 def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    """Replaces each quantized layer with a dense, trainable one, and returns the model.
+    """Makes each quantized layer and stack of experts dense and trainable, and returns the model.
 
     dtype: of those layers. By default that of each one's weight.
     """
@@ -35,10 +56,11 @@ def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> nn.M
     for name in names:
         if isinstance(layer := model.get_submodule(name), Linear):
             if weights[name] not in made:
-                made[weights[name]] = _dense_weight(layer, dtype)
+                made[weights[name]] = _dense_weight(layer, "weight", dtype)
             if dtype and layer.bias is not None:
                 layer.bias.data = layer.bias.data.to(dtype)
             restore_layer(model, name, made[weights[name]])
+    _dequantize_experts(model, dtype)
     for module in model.modules():
         _description.forget_quantizer(module)
     return model

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from nibblemm._files import FORMAT_VERSION
-from nibblemm.torch._dense import dense_matrix, is_conv1d, is_linear
-from nibblemm.torch._linear import Linear, is_quantized
+from nibblemm._files import version_for
+from nibblemm.torch._dense import dense_matrix, is_conv1d, is_linear, place_of, quantized_shape
+from nibblemm.torch._holder import Holder, holds_quantized
+from nibblemm.torch._linear import Linear
 from nibblemm.torch._offload import check_in_memory
 from nibblemm.torch._parameter import format_of
 from nibblemm.torch._scaled_activation import ScaledActivation, scaled_activations
@@ -29,7 +30,7 @@ def method_of(model: Any) -> str | None:
 
 def is_ours(model: nn.Module) -> bool:
     return method_of(model) == METHOD or any(
-        isinstance(module, Linear | ScaledActivation)
+        isinstance(module, Holder | ScaledActivation)
         or any(map(format_of, module.parameters(recurse=False)))
         for module in model.modules()
     )
@@ -101,25 +102,40 @@ def _check_against(model: nn.Module, fresh: nn.Module) -> None:
             )
 
 
+def _check_stack(model: nn.Module, fresh: nn.Module, place: str, shape: tuple[int, ...]) -> None:
+    if quantized_shape(fresh, place) != shape:
+        raise ValueError(
+            f"{place} is quantized as {[*shape]}, but {type(model).__name__}.from_pretrained "
+            "builds no such experts there. Remove any adapters, or use nibblemm.torch.save_model"
+        )
+
+
 def entry_for(model: Any) -> dict[str, Any] | None:
     """The quantization config that describes the model as it is now, once it is found to load."""
     check_whole(model)
-    layers = defaultdict(list)
+    formats = {}
     for name, module in model.named_modules(remove_duplicate=False):
         for key, parameter in module.named_parameters(name, recurse=False):
             if not (fmt := format_of(parameter)):
                 continue
-            if not is_quantized(module) or parameter is not module.weight:
+            if not holds_quantized(module, key.rpartition(".")[2]):
                 raise ValueError(f"{key} is quantized, but is not the weight of nibblemm's Linear")
             if parameter.is_meta:
                 raise ValueError(f"{key} is quantized on the meta device, which holds no values")
-            layers[fmt.key].append(name)
+            formats[place_of(key)] = fmt
+    layers = defaultdict(list)
+    for place, fmt in formats.items():
+        layers[fmt.key].append(place)
     if layers and method_of(model) not in (None, METHOD):
         raise ValueError(f"the model is quantized by both nibblemm and {method_of(model)}")
     if (fresh := _fresh(model)) is not None:
         _check_against(model, fresh)
+        for place, fmt in formats.items():
+            if fmt.experts:
+                _check_stack(model, fresh, place, fmt.shape)
         mark_conv1d(model, fresh)
-    entry = {"quant_method": METHOD, "format_version": FORMAT_VERSION, "layers": dict(layers)}
+    version = version_for(formats.values())
+    entry = {"quant_method": METHOD, "format_version": version, "layers": dict(layers)}
     if widths := scaled_activations(model):
         return entry | {"scaled_activations": widths}
     return entry if layers else None

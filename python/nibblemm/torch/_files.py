@@ -1,6 +1,7 @@
 """A whole model in one file."""
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from nibblemm._dtypes import dtype_id
 from nibblemm._files import blaming, read_file, write_file
 from nibblemm._places import torch_place
 from nibblemm._torch.places import FLOAT_DTYPES, TORCH_DTYPES
+from nibblemm._weight import wrap
 from nibblemm.torch import _layers
-from nibblemm.torch._dense import dense_matrix, is_linear
-from nibblemm.torch._linear import Linear, is_quantized
+from nibblemm.torch._dense import holder_of, layout_of, place_of, quantized_shape
+from nibblemm.torch._holder import holds_quantized
+from nibblemm.torch._linear import Linear
 from nibblemm.torch._offload import check_in_memory
 from nibblemm.torch._parameter import format_of, parameter_of
-from nibblemm.torch._replace import replace_layer
+from nibblemm.torch._replace import put_weight
 from nibblemm.torch._scaled_activation import find_activation, scale_activation
 from nibblemm.torch._state import WholeWeights
 
@@ -52,7 +55,7 @@ def save_model(model: nn.Module, path: FilePath) -> None:
         if (first := first_names.setdefault(_layers.identity(value), name)) != name:
             notes[name + _TIE] = first
         elif format_of(value):
-            _check_owner(model, name)
+            _shape_at(model, name)
             weights[name] = value
         else:
             others[name] = value
@@ -60,12 +63,15 @@ def save_model(model: nn.Module, path: FilePath) -> None:
     for name, weight in weights.items():
         if weight.dtype != usual and weight.dtype in FLOAT_DTYPES:
             notes[name + _DTYPE] = str(weight.dtype).removeprefix("torch.")
-    write_file(path, weights, others, notes)
+    stacked = {name: wrap(w._format, w._packed) for name, w in weights.items()}  # in no layout
+    write_file(path, stacked, others, notes)
 
 
-def _check_owner(model: nn.Module, name: str) -> None:
-    if not (name.rpartition(".")[2] == "weight" and is_linear(_owner(model, name))):
+def _shape_at(model: nn.Module, name: str) -> tuple[int, ...]:
+    """That of a quantized entry, which must have a place in the model."""
+    if (shape := quantized_shape(model, name)) is None:
         raise ValueError(f"{name} is quantized, but is not the weight of a layer in the model")
+    return shape
 
 
 def _read_state(path: FilePath, device: Any) -> dict[str, Any]:
@@ -89,10 +95,9 @@ def _check_entry(model: nn.Module, name: str, current: Any, stored: Any) -> None
     if own and found and own.scheme != found.scheme:
         raise ValueError(f"{name} is {found.scheme} in the file, but {own.scheme} in the model")
     if found:
-        _check_owner(model, name)
-        if layer is model and not isinstance(layer, Linear):
+        shape = _shape_at(model, name)
+        if layer is model and name == "weight" and not isinstance(layer, Linear):
             raise ValueError("it holds a quantized layer, which cannot replace the model itself")
-        shape = dense_matrix(layer).shape
     elif own and getattr(layer, "replaces_conv1d", False):
         shape = shape[::-1]
     if tuple(stored.shape) != tuple(shape):
@@ -101,10 +106,7 @@ def _check_entry(model: nn.Module, name: str, current: Any, stored: Any) -> None
 
 def _owner(model: nn.Module, name: str) -> Any:
     """None for an entry that a hook has named."""
-    try:
-        return model.get_submodule(name.rpartition(".")[0])
-    except AttributeError:
-        return None
+    return holder_of(model, name)[0]
 
 
 def _check_shards(model: nn.Module, current: dict[str, Any], stored: dict[str, Any]) -> None:
@@ -145,12 +147,17 @@ def _to_assign(current: dict[str, Any], stored: dict[str, Any], device: Any) -> 
 
 def _replace_layers(model: nn.Module, stored: dict[str, Any], keeps_places: bool) -> None:
     """Those that are dense in the model, and quantized in the file."""
-    for name, value in stored.items():
-        layer: Any = _owner(model, name)
-        if format_of(value) and not is_quantized(layer):
+    for key, value in stored.items():
+        if not format_of(value):
+            continue
+        layer, name = holder_of(model, key)
+        if (layout := layout_of(layer, name)) != value._storage.layout:
+            value.rebind(replace(value._storage, layout=layout))
+        if not holds_quantized(layer, name):
             if keeps_places:
-                value.rebind(value._storage.moved(layer.weight.device, layer.weight.dtype))
-            replace_layer(model, name.rpartition(".")[0], value)
+                dense = getattr(layer, name)
+                value.rebind(value._storage.moved(dense.device, dense.dtype))
+            put_weight(model, place_of(key), value)
 
 
 def _activations_to_scale(model: nn.Module, stored: dict[str, Any]) -> list[str]:

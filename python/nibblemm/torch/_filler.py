@@ -12,8 +12,10 @@ from nibblemm._files import blaming
 from nibblemm._weight import Weight
 from nibblemm.torch import _completion, _layers
 from nibblemm.torch._checkpoint import Checkpoint
+from nibblemm.torch._choice import dense_partner
 from nibblemm.torch._completion import matches
-from nibblemm.torch._replace import replace_layer
+from nibblemm.torch._dense import holder_of, is_stack, key_at, place_of
+from nibblemm.torch._replace import put_weight
 from nibblemm.torch._saved_layers import LayerReader, Layers, layers_among
 from nibblemm.torch._saved_names import SavedNames
 from nibblemm.torch._scaled_activation import find_activation, scale_activation
@@ -48,9 +50,12 @@ class Filler:
         for key, layers in sources.items():
             if key in self.state or not (self._is_ignored(key) or self.is_other_class):
                 for made, weight in reader.read(key, layers).items():
-                    self._replace(made.removesuffix(".weight"), weight)
+                    self._replace(place_of(made), weight)
             elif not self._is_ignored(key):
                 self.unused += layers
+        for place in sorted(self.quantized):
+            if partner := dense_partner(self.model, place):
+                raise ValueError(f"{place}: it is quantized, but the experts' {partner} is not")
         converted = dict.fromkeys(filter(self.names.is_converted, keys))
         for key, tensor in self.names.convert(converted, self._read):
             with blaming(key):
@@ -74,15 +79,19 @@ class Filler:
         return matches(key, (*_OBSOLETE, *(self.model._keys_to_ignore_on_load_unexpected or ())))
 
     def _replace(self, name: str, weight: Weight) -> None:
-        dense, parent = map(self.model.get_submodule, (name, name.rpartition(".")[0]))
-        if obstacle := _layers.obstacle(name, dense, parent):
+        owner, own = holder_of(self.model, name)
+        if is_stack(self.model, name):
+            obstacle = _layers.stack_obstacle(name, owner)
+        else:
+            obstacle = _layers.obstacle(name, getattr(owner, own), owner)
+        if obstacle:
             raise ValueError(f"{name}: it cannot be replaced: {obstacle}")
-        replace_layer(self.model, name, weight)
+        put_weight(self.model, name, weight)
         self.quantized.add(name)
 
     def _load_tensor(self, saved: str, key: str) -> None:
         owner, _, member = key.rpartition(".")
-        if key in self.state and not (owner in self.quantized and member == "weight"):
+        if key in self.state and place_of(key) not in self.quantized:
             self._assign(key, self._read(saved))
         elif member == "scales" and (act := find_activation(self.model, owner)):
             self._scale(act, self._read(saved))
@@ -105,7 +114,9 @@ class Filler:
         for _ in range(key.count(".")):
             saved = saved.rpartition(".")[0]
             weight = self.names.key_of(f"{saved}.weight")
-            name = weight.removesuffix(".weight")
+            name = place_of(weight)
+            if is_stack(self.model, name):
+                return saved
             if weight in self.state and not [*self.model.get_submodule(name).children()]:
                 return name
         return None
@@ -114,9 +125,13 @@ class Filler:
         if key not in self.state:
             self.unused.append(key)
             return
+        if place_of(key) in self.quantized:
+            raise ValueError("some of its parts are quantized, and others are dense")
         current = self.state[key]
         is_float = current.is_floating_point()
         if is_float and (stored.itemsize == 1 or not stored.is_floating_point()):
+            if is_stack(self.model, key):
+                raise ValueError(f"it is {stored.dtype}; quantized experts must be a layer each")
             raise ValueError(f"it is {stored.dtype}, but the checkpoint has no scales for it")
         if stored.shape != current.shape:
             raise ValueError(f"it is {[*stored.shape]}, but the model needs {[*current.shape]}")
@@ -129,7 +144,7 @@ class Filler:
 
     def _complete(self) -> None:
         _completion.tie(self.model, self.loaded, self.quantized)
-        self.loaded |= {f"{name}.weight" for name in self.quantized}
+        self.loaded |= {key_at(self.model, name) for name in self.quantized}
         self.loaded.update(_completion.compute_unsaved(self.model, self.device))
         started = _completion.start_new_head(self.model, self.device) if self.is_other_class else []
         self.loaded.update(started)

@@ -1,22 +1,16 @@
 """The quantized layer."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nibblemm._format import MEMBERS
 from nibblemm._native import OVERLAP
 from nibblemm._quantize import fit_table, quantize
 from nibblemm._weight import Weight, check_weight
-from nibblemm.torch import _state
 from nibblemm.torch._dense import dense_matrix, is_conv1d, is_linear
-from nibblemm.torch._offload import teach_to_pack
+from nibblemm.torch._holder import Holder, holds_quantized
 from nibblemm.torch._parameter import (
-    WeightTensor,
-    converted,
     format_of,
     parameter_of,
     product,
@@ -33,7 +27,7 @@ def quantize_matrix(dense: Tensor, scheme: str, **options: Any) -> Weight:
     return quantize(dense, scheme, **options)
 
 
-class Linear(nn.Linear):
+class Linear(Holder, nn.Linear):
     """`torch.nn.Linear` with a quantized weight.
 
     weight: is copied, unless it is another layer's parameter, which ties the two.
@@ -46,6 +40,7 @@ class Linear(nn.Linear):
     replaces_conv1d = False
     """Whether the dense layer in its place holds its weight as [K, N]."""
     _is_hf_initialized = True
+    _weight_names = ("weight",)
 
     def __init__(
         self,
@@ -57,6 +52,8 @@ class Linear(nn.Linear):
     ) -> None:
         nn.Module.__init__(self)
         check_weight("weight", weight)
+        if weight._format.experts:
+            raise ValueError(f"weight is a stack of {weight._format.experts}; it must be [N, K]")
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ValueError(f"bias has the shape {tuple(bias.shape)}; N is {weight.shape[0]}")
         if not isinstance(weight, nn.Parameter):
@@ -110,20 +107,6 @@ class Linear(nn.Linear):
         fmt = format_of(self._parameters.get("weight"))
         return f"{super().extra_repr()}, scheme={fmt and fmt.scheme}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        weight = self._parameters.get("weight")
-        if not isinstance(weight, WeightTensor):
-            return super()._apply(fn, recurse)
-        with self._hiding_weight():
-            super()._apply(fn, recurse)
-        self._parameters["weight"] = converted(weight, fn)
-        return self
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_hf_hook":
-            teach_to_pack(value, self)
-        super().__setattr__(name, value)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         parameters = state["_parameters"]
         if "packed" in parameters:  # a pickle from release 0.1.0
@@ -132,50 +115,9 @@ class Linear(nn.Linear):
             state["_parameters"] = {"weight": weight, "bias": bias}
         super().__setstate__(state)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if "weight" in self._parameters:
-            _state.save_weight(self, destination, prefix)
-
-    def _load_from_state_dict(  # type: ignore[override]
-        self,
-        state: dict[str, Any],
-        prefix: str,
-        metadata: dict[str, Any],
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
-        rest = prefix, metadata, strict, missing, unexpected, errors
-        if "weight" not in self._parameters:  # parametrized or pruned
-            return super()._load_from_state_dict(state, *rest)
-        key, others = f"{prefix}weight", dict(state)
-        if key not in state:
-            missing.append(key)
-        else:
-            try:
-                assign = metadata.get("assign_to_params_buffers", False)
-                _state.load_weight(self, others, prefix, assign, load=errors)
-            except (TypeError, ValueError) as error:
-                errors.append(f"{key}: {error}")
-                others = {k: v for k, v in state.items() if k.removeprefix(prefix) not in MEMBERS}
-        others.pop(key, None)
-        with self._hiding_weight():
-            super()._load_from_state_dict(others, *rest)
-
-    @contextmanager
-    def _hiding_weight(self) -> Iterator[None]:
-        """So that torch's own code deals with the other parameters alone."""
-        weight, self._parameters["weight"] = self._parameters["weight"], None
-        try:
-            yield
-        finally:
-            self._parameters["weight"] = weight
-
 
 def is_quantized(module: nn.Module) -> bool:
-    return isinstance(module, Linear) and format_of(module._parameters.get("weight")) is not None
+    return isinstance(module, Linear) and holds_quantized(module)
 
 
 def overlap_launches(model: nn.Module, enabled: bool = True) -> None:

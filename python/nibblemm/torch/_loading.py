@@ -7,15 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nibblemm._files import FORMAT_VERSION, blaming, check_version
+from nibblemm._files import blaming, check_version, version_for
 from nibblemm._format import Format, parse_key
 from nibblemm.torch import _layers
-from nibblemm.torch._dense import dense_matrix, is_conv1d, is_linear
+from nibblemm.torch._choice import choose_layers
+from nibblemm.torch._dense import holder_of, is_stack, key_at, layout_of, module_at, quantized_shape
 from nibblemm.torch._description import METHOD
-from nibblemm.torch._linear import Linear, quantize_matrix
+from nibblemm.torch._holder import holds_quantized
 from nibblemm.torch._parameter import parameter_of
-from nibblemm.torch._replace import replace_layer
+from nibblemm.torch._replace import put_weight
+from nibblemm.torch._stacks import quantize_for
 from nibblemm.torch._state import state_of, weight_from
+
+_PLAIN_VERSION = version_for([])
 
 
 class Settings:
@@ -26,7 +30,7 @@ class Settings:
         search: bool = False,
         layers: Mapping[str, list[str]] | None = None,
         scaled_activations: Mapping[str, int] | None = None,
-        format_version: int = FORMAT_VERSION,
+        format_version: int = _PLAIN_VERSION,
         quant_method: str = METHOD,
     ) -> None:
         check_version(format_version)
@@ -46,41 +50,49 @@ class Settings:
 
 
 def choose(model: nn.Module, settings: Any, wanted: _layers.Filter) -> dict[str, str]:
-    chosen, left = _layers.choose_layers(model, settings.scheme, wanted, subclasses=True)
+    chosen, left = choose_layers(model, settings.scheme, wanted, subclasses=True)
     if not chosen:
         reasons = "; ".join(sorted(set(left.values())))
         raise ValueError(f"no layer of {type(model).__name__} would be quantized: {reasons}")
     return chosen
 
 
-def quantize_layer(model: nn.Module, name: str, dense: Tensor, scheme: str, search: bool) -> None:
-    """`dense` is the weight that a loader has read for the layer."""
-    layer: Any = model.get_submodule(name)
-    if isinstance(layer, Linear):  # inside a module that the model holds under two names
+def quantize_layer(model: nn.Module, place: str, dense: Tensor, scheme: str, search: bool) -> None:
+    """`dense` is the weight that a loader has read for the layer or the stack."""
+    key = key_at(model, place)
+    module, name = holder_of(model, key)
+    if holds_quantized(module, name):  # inside a module that the model holds under two names
         return
-    if dense.shape != layer.weight.shape:
-        raise ValueError(f"{name}.weight is {dense.shape}; the model needs {layer.weight.shape}")
-    with blaming(name):
-        weight = quantize_matrix(dense.T if is_conv1d(layer) else dense, scheme, search=search)
-    replace_layer(model, name, weight)
+    if dense.shape != (shape := getattr(module, name).shape):
+        raise ValueError(f"{key} is {dense.shape}; the model needs {shape}")
+    put_weight(model, place, quantize_for(model, place, dense, scheme, search))
+
+
+def _set(model: nn.Module, place: str, value: nn.Module | nn.Parameter) -> None:
+    """torch lets no module take a parameter's name."""
+    owner, name = holder_of(model, place)
+    if name in owner._parameters:
+        delattr(owner, name)
+    setattr(owner, name, value)
 
 
 class Arriving(nn.Module):
-    """Stands where a quantized layer will, with a parameter for each tensor that it awaits."""
+    """Stands where a quantized layer or stack will, with a parameter for each awaited tensor."""
 
     def __init__(self, model: nn.Module, name: str, fmt: Format, dtype: torch.dtype | None) -> None:
         super().__init__()
-        dense: Any = model.get_submodule(name)
-        if not is_linear(dense) or dense_matrix(dense).shape != (fmt.n, fmt.k):
-            raise ValueError(f"{name} is {fmt.key!r} in the checkpoint, but {dense} in the model")
+        dense, key = getattr(*holder_of(model, name)), key_at(model, name)
+        if (shape := quantized_shape(model, key)) != fmt.shape:
+            found = dense if isinstance(dense, nn.Module) else shape
+            raise ValueError(f"{name} is {fmt.key!r} in the checkpoint, but {found} in the model")
         hollow = state_of(fmt, torch.empty(0, device="meta"))
         for member, tensor in hollow.items():
             self.register_parameter(member, nn.Parameter(tensor, requires_grad=False))
-        self.bias = dense.bias
+        self.bias = None if fmt.experts else dense.bias
         self.awaited = {member: tensor.dtype for member, tensor in hollow.items()}
         self.received: dict[str, Tensor] = {}
         # In a tuple, or torch would take the modules for children.
-        self.place = model, name, dense, fmt, dtype or dense.weight.dtype
+        self.place = model, name, dense, fmt, dtype or getattr(*holder_of(model, key)).dtype
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -101,19 +113,23 @@ class Arriving(nn.Module):
             weight = weight_from(self.received, "")
             if weight._format.key != fmt.key:
                 raise ValueError(f"it is {weight._format.key!r}, but the config says {fmt.key!r}")
-        dense.bias = self.bias
-        model.set_submodule(name, dense)
-        replace_layer(model, name, parameter_of(weight, dtype))  # type: ignore[arg-type]
+        if not fmt.experts:
+            dense.bias = self.bias
+        _set(model, name, dense)
+        layout = layout_of(*holder_of(model, key_at(model, name)))
+        put_weight(model, name, parameter_of(weight, dtype, layout))
 
 
 def await_layer(model: nn.Module, name: str, fmt: Format, dtype: torch.dtype | None) -> bool:
-    """False if the model has no such module. `dtype` is by default that of the dense weight."""
-    try:
-        module = model.get_submodule(name)
-    except AttributeError:
+    """False if the model has no such place. `dtype` is by default that of the dense weight."""
+    module = module_at(model, name)
+    if isinstance(module, Arriving):  # inside a module that the model holds under two names
+        return True
+    if module is None and not is_stack(model, name):
+        if fmt.experts and hasattr(*holder_of(model, name)):
+            raise ValueError(f"{name} is {fmt.key!r} in the checkpoint, but not of known experts")
         return False
-    if not isinstance(module, Arriving):  # inside a module that the model holds under two names
-        model.set_submodule(name, Arriving(model, name, fmt, dtype))
+    _set(model, name, Arriving(model, name, fmt, dtype))
     return True
 
 

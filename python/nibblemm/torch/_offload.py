@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from nibblemm._native import PACKED_VERSION
+from nibblemm.torch._dense import layout_of
 from nibblemm.torch._parameter import WeightTensor, format_of, storage_of, tensor_of
-from nibblemm.torch._state import weight_from
+from nibblemm.torch._state import turned_if_conv1d, weight_from
 from nibblemm.torch._storage import Storage
 
 
@@ -22,12 +23,13 @@ class PackingMap(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self.state[name]
-        if name != "weight" or isinstance(entry, WeightTensor):
+        if name not in self.layer._weight_names or isinstance(entry, WeightTensor):
             return entry
         if entry.is_floating_point():
-            return entry.T if self.layer.replaces_conv1d else entry
-        weight = weight_from(self.state, "", self.device)
-        return tensor_of(storage_of(weight, self.layer.weight.dtype))
+            return turned_if_conv1d(self.layer, entry)
+        weight = weight_from(self.state, "", self.device, name)
+        dtype = getattr(self.layer, name).dtype
+        return tensor_of(storage_of(weight, dtype, layout_of(self.layer, name)))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.state)

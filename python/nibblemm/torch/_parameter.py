@@ -1,6 +1,7 @@
 """A layer's weight: a floating-point tensor that is also a `Weight`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from nibblemm._format import Format, parse_key
 from nibblemm._product import Product
 from nibblemm._torch import dispatch
 from nibblemm._weight import Weight, from_plain, wrap
+from nibblemm.torch._layout import PLAIN, Layout
 from nibblemm.torch._storage import Storage
 from nibblemm.torch._views import View, aten
 
@@ -49,7 +51,7 @@ class WeightTensor(View):
             return op(storage.values, *args, **kwargs)
         if storage.format and _is_move(op, self, kwargs):
             moved = op(storage.values, *args, **_without(kwargs, "dtype", "memory_format"))
-            return tensor_of(Storage(storage.format, moved, storage.dtype))
+            return tensor_of(replace(storage, values=moved))
         if op is aten.copy_.default and _have_one_scheme(self, args[0]):
             storage.take(args[0]._storage)
             return self
@@ -88,26 +90,30 @@ class WeightTensor(View):
     def __reduce_ex__(self, protocol: Any) -> Any:
         fmt, values = self._storage.format, self._storage.values
         held = wrap(fmt, values) if fmt else values
-        return restore_tensor, (held, self.dtype, *self._standing())
+        layout = () if self._storage.layout == PLAIN else self._storage.layout
+        return restore_tensor, (held, self.dtype, *self._standing(), *layout)
 
     def _standing(self) -> tuple[bool, bool]:
         return isinstance(self, nn.Parameter), self.requires_grad
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         fmt = self._storage.format
-        return ["_packed"], (fmt.key if fmt else None, self._storage.dtype)
+        return ["_packed"], (fmt.key if fmt else None, self._storage.dtype, *self._storage.layout)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: Any, *_: Any) -> "WeightTensor":
-        key, dtype = facts
-        return tensor_of(Storage(key and parse_key(key), inner["_packed"], dtype))
+        key, dtype, *layout = facts
+        return tensor_of(Storage(key and parse_key(key), inner["_packed"], dtype, Layout(*layout)))
 
 
 class QuantizedTensor(WeightTensor, Weight):  # type: ignore[misc]
-    """[N, K]. A read gives the dequantized values, and `F.linear` runs the quantized product."""
+    """[N, K], or a stack in its model's layout. A read gives the dequantized values, and `F.linear`
+    runs the quantized product."""
 
     nbytes = Weight.nbytes  # type: ignore[assignment]
-    dequantize = Weight.dequantize
+
+    def dequantize(self, dtype: Any = "float32") -> Tensor:
+        return self._storage.layout.to_model(Weight.dequantize(self, dtype))
 
     @property
     def _format(self) -> Format:  # type: ignore[override]
@@ -140,9 +146,11 @@ def _is_move(op: Any, tensor: Tensor, options: dict[str, Any]) -> bool:
     return op in (aten._to_copy.default, aten._pin_memory.default) and not is_cast
 
 
-def _have_one_scheme(first: Tensor, second: Tensor) -> bool:
+def _have_one_scheme(first: Any, second: Any) -> bool:
     mine, theirs = format_of(first), format_of(second)
-    return bool(mine and theirs and mine.scheme == theirs.scheme and first.shape == second.shape)
+    if not (mine and theirs and mine.scheme == theirs.scheme and first.shape == second.shape):
+        return False
+    return first._storage.layout == second._storage.layout
 
 
 def format_of(tensor: Any) -> Format | None:
@@ -155,16 +163,16 @@ def tensor_of(storage: Storage) -> WeightTensor:
     return kind._of(storage, torch.empty(storage.shape, dtype=storage.dtype, device="meta"))
 
 
-def storage_of(weight: Weight, dtype: torch.dtype) -> Storage:
+def storage_of(weight: Weight, dtype: torch.dtype, layout: Layout = PLAIN) -> Storage:
     """It shares the weight's bytes, and may write to them."""
     packed = weight._packed
     values = packed.detach() if isinstance(packed, Tensor) else torch.from_numpy(packed)
-    return Storage(weight._format, values, dtype)
+    return Storage(weight._format, values, dtype, layout)
 
 
-def parameter_of(weight: Weight, dtype: torch.dtype) -> Any:
+def parameter_of(weight: Weight, dtype: torch.dtype, layout: Layout = PLAIN) -> Any:
     """For a weight that nothing else holds, since the parameter takes over its bytes."""
-    return _restore(storage_of(weight, dtype), True, False)
+    return _restore(storage_of(weight, dtype, layout), True, False)
 
 
 def _restore(storage: Storage, is_parameter: bool, requires_grad: bool) -> Any:
@@ -174,10 +182,16 @@ def _restore(storage: Storage, is_parameter: bool, requires_grad: bool) -> Any:
     return nn.Parameter(tensor, requires_grad)
 
 
-def restore_tensor(held: Weight | Tensor, dtype: torch.dtype, *standing: bool) -> Tensor:
+def restore_tensor(
+    held: Weight | Tensor,
+    dtype: torch.dtype,
+    is_parameter: bool,
+    requires_grad: bool,
+    *layout: bool,
+) -> Tensor:
     """Pickles name this function."""
     storage = storage_of(held, dtype) if isinstance(held, Weight) else Storage(None, held, dtype)
-    return _restore(storage, *standing)
+    return _restore(replace(storage, layout=Layout(*layout)), is_parameter, requires_grad)
 
 
 def converted(weight: WeightTensor, fn: Callable[[Tensor], Tensor]) -> Any:
@@ -190,7 +204,9 @@ def converted(weight: WeightTensor, fn: Callable[[Tensor], Tensor]) -> Any:
         grad = None if weight.grad is None else fn(weight.grad)
     if values is old.values and target.dtype == old.dtype:
         return weight
-    storage = Storage(old.format, values.clone() if values is old.values else values, target.dtype)
+    storage = replace(
+        old, values=values.clone() if values is old.values else values, dtype=target.dtype
+    )
     if values.is_meta == old.values.is_meta:
         weight.rebind(storage)
     else:
@@ -206,19 +222,30 @@ def _requires_grad(weight: Tensor) -> bool:
         return weight.requires_grad
 
 
+def runs_packed(weight: Tensor) -> bool:
+    """Whether a product reads the weight's packed bytes, and not its values."""
+    if type(weight) is not QuantizedTensor or weight._storage.format is None:
+        return False
+    return not (is_grad_enabled() and _requires_grad(weight))
+
+
+def autocast(x: Tensor) -> Tensor:
+    kind = "cuda" if x.is_cuda else "cpu"
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
 def product(
     x: Tensor, weight: Tensor, bias: Tensor | None, config: str | None = None, flags: int = 0
 ) -> Tensor:
     """x @ weight.T + bias, in the dtype of `x`, or autocast's. The weight may be dense."""
     if _is_any_autocast_enabled():
-        kind = "cuda" if x.is_cuda else "cpu"
-        if torch.is_autocast_enabled(kind):
-            x = x.to(torch.get_autocast_dtype(kind))
-    if type(weight) is QuantizedTensor:
-        storage = weight._storage
-        if (fmt := storage.format) and not (is_grad_enabled() and _requires_grad(weight)):
-            operands = {} if bias is None else {"bias": bias}
-            return dispatch.linear(Product(fmt, storage.values, x, operands, 0, config, flags))
+        x = autocast(x)
+    if runs_packed(weight):
+        storage = weight._storage  # type: ignore[attr-defined]
+        operands = {} if bias is None else {"bias": bias}
+        return dispatch.linear(
+            Product(storage.format, storage.values, x, operands, 0, config, flags)
+        )
     with torch._C.DisableTorchFunctionSubclass():
         bias = None if bias is None else bias.to(x.dtype)
         return nn.functional.linear(x, weight.to(x.dtype), bias)

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from nibblemm.torch import _dequantize, _fused, _offload, _saving
-from nibblemm.torch._linear import is_quantized
+from nibblemm.torch._holder import holds_quantized
 from nibblemm.torch._parameter import format_of
 
 
@@ -30,7 +30,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 class _HasQuantizedLayers:
     def __get__(self, model: Any, _: Any = None) -> bool:
-        return model is not None and any(map(is_quantized, model.modules()))
+        return model is not None and any(map(holds_quantized, model.modules()))
 
 
 def _footprint(original: Any, model: Any, *args: Any, **kwargs: Any) -> int:

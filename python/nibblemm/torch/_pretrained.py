@@ -50,7 +50,7 @@ def from_pretrained(
     """A transformers model, in evaluation mode, from a checkpoint that another tool quantized.
 
     It reads GPTQ, AWQ, bitsandbytes, compressed-tensors, FP8 and HIGGS, without their
-    packages. The codes stay as they are, and no quantized layer is ever dense.
+    packages. The codes stay as they are, and no quantized layer or expert is ever dense.
 
     dtype: of the activations and the dense tensors. By default the checkpoint's.
     model_class: such as `AutoModelForCausalLM`. By default the checkpoint's architecture.

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from nibblemm._files import blaming
-from nibblemm._weight import Weight
 from nibblemm.torch import _layers
-from nibblemm.torch._dense import dense_matrix
-from nibblemm.torch._linear import quantize_matrix
-from nibblemm.torch._replace import replace_layer
+from nibblemm.torch._choice import choose_layers
+from nibblemm.torch._dense import key_at
+from nibblemm.torch._replace import put_weight
+from nibblemm.torch._stacks import quantize_for
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,7 +19,7 @@ class Report:
     """What `quantize_model` did. It prints as a summary."""
 
     quantized: dict[str, str]
-    """Each quantized layer's scheme."""
+    """The scheme of each quantized layer, and of each stack of experts."""
     left: dict[str, str]
     """Why each other layer or matrix was left alone."""
     bytes_before: int
@@ -51,35 +50,37 @@ def quantize_model(
     search: bool = False,
     progress: bool | None = None,
 ) -> Report:
-    """Replaces the model's linear layers with quantized ones, freeing each dense weight in turn.
+    """Quantizes the model's linear layers and experts in place, freeing each dense weight in turn.
 
     scheme: a name, or names by patterns of layer names, as in `{"lm_head": None, "*": "w4a8"}`.
         The first pattern that matches counts, and None leaves a layer dense. Where `-hN` does not
         divide a layer's K, the layer gets the largest block that does.
-    filter: given a layer's name and the layer, says whether to quantize it.
+    filter: given a layer's name and the layer, says whether to quantize it. For a stack of experts
+        it gets the parameter's name, and a layer on the meta device that is shaped like one expert.
     search: as for `nibblemm.quantize`.
     progress: whether to count layers on stderr. By default, if that is a terminal.
 
     Schemes and weights are all checked before the first layer changes.
     """
     _layers.check_model(model)
-    chosen, left = _layers.choose_layers(model, scheme, filter)
+    chosen, left = choose_layers(model, scheme, filter)
+
+    def dense_at(place: str) -> nn.Parameter:
+        return model.get_parameter(key_at(model, place))
+
     tied: dict[Hashable, list[str]] = defaultdict(list)
     for name in chosen:
-        tied[_layers.identity(model.get_parameter(f"{name}.weight"))].append(name)
-        _layers.check_finite(name, model.get_parameter(f"{name}.weight").detach())
+        tied[_layers.identity(dense_at(name))].append(name)
+        _layers.check_finite(name, dense_at(name).detach())
     if progress is None:
         progress = sys.stderr is not None and sys.stderr.isatty()
 
     before = _parameter_bytes(model)
     for done, names in enumerate(tied.values(), 1):
         first = names[0]
-        with blaming(first):
-            weight: Weight = quantize_matrix(
-                dense_matrix(model.get_submodule(first)), chosen[first], search=search
-            )
+        weight = quantize_for(model, first, dense_at(first), chosen[first], search)
         for name in names:
-            weight = replace_layer(model, name, weight).weight  # type: ignore[assignment]
+            weight = put_weight(model, name, weight)
         if progress:
             end = "\n" if done == len(tied) else ""
             print(f"\rquantized {done} of {len(tied)} layers", end=end, file=sys.stderr, flush=True)

@@ -8,8 +8,11 @@ import torch
 from torch import nn
 
 from nibblemm._weight import Weight
-from nibblemm.torch._dense import is_conv1d
+from nibblemm.torch._dense import holder_of, is_conv1d, is_stack, layout_of
+from nibblemm.torch._experts import extend
+from nibblemm.torch._holder import holds_quantized
 from nibblemm.torch._linear import Linear, is_quantized
+from nibblemm.torch._parameter import parameter_of
 
 _OF_ONE_CLASS = {
     *("_parameters", "in_features", "out_features", "nf", "nx"),
@@ -73,6 +76,23 @@ def replace_layer(model: nn.Module, name: str, weight: Weight) -> Linear:
         return old
     _substitute(model, name, old, layer)
     return layer
+
+
+def _replace_stack(model: nn.Module, place: str, weight: Any) -> Any:
+    experts, name = holder_of(model, place)
+    if not holds_quantized(experts, name):  # the model may hold them under two names
+        if not isinstance(weight, nn.Parameter):
+            weight = parameter_of(weight, getattr(experts, name).dtype, layout_of(experts, name))
+        extend(experts, holder_of(model, place.rpartition(".")[0])[0])
+        setattr(experts, name, weight)
+    return getattr(experts, name)
+
+
+def put_weight(model: nn.Module, place: str, weight: Weight) -> Any:
+    """Quantizes a layer or a stack with the bytes of `weight`, and returns its new parameter."""
+    if is_stack(model, place):
+        return _replace_stack(model, place, weight)
+    return replace_layer(model, place, weight).weight
 
 
 def restore_layer(model: nn.Module, name: str, weight: nn.Parameter) -> None:

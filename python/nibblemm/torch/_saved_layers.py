@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nibblemm._files import blaming
 from nibblemm._weight import Weight
-from nibblemm.torch._dense import dense_matrix, is_linear
+from nibblemm.torch._dense import holder_of, layout_of, quantized_shape
 from nibblemm.torch._moved_rows import follow, tracers
 from nibblemm.torch._saved_names import SavedNames
 
@@ -76,7 +76,10 @@ class LayerReader:
             for name, members in layers.items()
         }
         traced = self.names.convert(weights, tracers(weights).__getitem__)
-        return {key: follow(tracer, weights) for key, tracer in traced}
+        return {
+            key: follow(layout_of(*holder_of(self.model, key)).to_stack(tracer), weights)
+            for key, tracer in traced
+        }
 
     def _by_members(self, layers: Layers) -> dict[str, Weight]:
         """For layers that were quantized as the model holds them. Saving then joined or split each
@@ -91,14 +94,12 @@ class LayerReader:
         }
 
     def _shape_of(self, key: str) -> tuple[int, ...]:
-        name, _, member = key.rpartition(".")
-        with suppress(AttributeError):
-            if member == "weight" and is_linear(layer := self.model.get_submodule(name)):
-                return tuple(dense_matrix(layer).shape)
-        raise ValueError(
-            "it is quantized, but is no linear layer of the model; quantized embeddings and fused "
-            "experts are not supported"
-        )
+        if (shape := quantized_shape(self.model, key)) is None:
+            raise ValueError(
+                "it is quantized, but is no linear layer or expert of the model; quantized "
+                "embeddings are not supported"
+            )
+        return shape
 
     def _fitting(self, weights: dict[str, Weight]) -> dict[str, Weight]:
         for key, w in weights.items():

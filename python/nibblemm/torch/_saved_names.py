@@ -7,6 +7,34 @@ from typing import Any
 
 from torch import Tensor
 
+from nibblemm.torch._dense import holder_of, is_stack, layout_of, stack_names
+
+
+class _IntoLayout:
+    """A step of a conversion, after those that make a stack."""
+
+    def convert(self, made: dict[str, Tensor], model: Any, full_layer_name: str, **_: Any) -> Any:
+        layout = layout_of(*holder_of(model, full_layer_name))
+        return {name: layout.to_model(tensor) for name, tensor in made.items()}
+
+
+def _stacking_steps(loading: Any) -> list[Any]:
+    """For models whose own files hold stacks, as Llama 4's do. Quantizers write a layer for each
+    expert, and transformers would rebuild the model around those."""
+    parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    return [
+        loading.WeightConverter(
+            [rf"\.experts\.\d+\.{name}\.weight" for name in names],
+            f".experts.{stack}",
+            [
+                loading.MergeModulelist(0),
+                *[loading.Concatenate(1)] * (len(names) - 1),
+                _IntoLayout(),
+            ],
+        )
+        for stack, names in parts.items()
+    ]
+
 
 class SavedNames:
     def __init__(self, model: Any, state: dict[str, Any]) -> None:
@@ -17,6 +45,8 @@ class SavedNames:
         steps = get_model_conversion_mapping(model)
         self._renamings = [s for s in steps if isinstance(s, core_model_loading.WeightRenaming)]
         self._converters = [s for s in steps if isinstance(s, core_model_loading.WeightConverter)]
+        if any(map(stack_names, model.modules())):
+            self._converters += _stacking_steps(core_model_loading)
 
     def in_order(self, saved: Iterable[str]) -> list[str]:
         """As transformers takes them: it joins experts in this order."""
@@ -42,6 +72,8 @@ class SavedNames:
     def layer_names(self, saved: str) -> tuple[str, ...]:
         """What a config may call a layer. Its maker saw the model of some release."""
         name = self.key_of(f"{saved}.weight").removesuffix(".weight")
+        if is_stack(self._model, name):
+            name = renamed(saved, self._renamings)
         is_bare = self._model.base_model is self._model
         return saved, name, *[f"{self._model.base_model_prefix}.{name}"] * is_bare
 
@@ -55,8 +87,8 @@ class SavedNames:
             if pattern is None:
                 raise ValueError(f"transformers does not convert {saved}")
             if key not in pending:
-                renamed = functools.reduce(_renamed, self._renamings, saved)
-                found = (c for c in self._converters if c.rename_source_key(renamed)[1])
+                name = renamed(saved, self._renamings)
+                found = (c for c in self._converters if c.rename_source_key(name)[1])
                 pending[key] = copy.deepcopy(next(found))
             pending[key].add_tensor(key, saved, pattern, functools.partial(read, saved))
         for key, converter in pending.items():
@@ -68,5 +100,7 @@ class SavedNames:
                 yield name, tensor[0] if isinstance(tensor, list) else tensor
 
 
-def _renamed(key: str, renaming: Any) -> str:
-    return renaming.rename_source_key(key)[0]
+def renamed(key: str, renamings: Iterable[Any]) -> str:
+    for renaming in renamings:
+        key = renaming.rename_source_key(key)[0]
+    return key

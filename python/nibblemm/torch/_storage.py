@@ -2,17 +2,18 @@
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from nibblemm import _plain
+from nibblemm import _plain, stack
 from nibblemm._format import Format
 from nibblemm._native import PACKED_VERSION
 from nibblemm._quantize import quantize
 from nibblemm._torch.places import FLOAT_DTYPES
 from nibblemm._weight import Weight
+from nibblemm.torch._layout import PLAIN, Layout
 
 _LARGEST_LOSS = 0.1
 """Of the norm of a write's change. Rounding takes all of a small one, such as a merged LoRA's."""
@@ -33,10 +34,12 @@ class Storage:
     values: Tensor
     """The packed bytes, or the dense matrix."""
     dtype: torch.dtype
+    layout: Layout = PLAIN
+    """Of reads, writes and dense values."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.format.n, self.format.k) if self.format else self.values.shape
+        return self.layout.turned(self.format.shape) if self.format else self.values.shape
 
     @property
     def is_traced(self) -> bool:
@@ -48,12 +51,12 @@ class Storage:
             return self.values
         dtype = self.dtype if self.dtype in FLOAT_DTYPES else torch.float32
         dense = torch.ops.nibblemm.dequantize(self.values, self.format.key, PACKED_VERSION, dtype)
-        return dense.to(self.dtype)
+        return self.layout.to_model(dense.to(self.dtype))
 
     def moved(self, device: torch.device, dtype: torch.dtype) -> "Storage":
         """A copy. A cast changes only what reads give, so the scales lose no bits."""
         values = self.values.to(device, None if self.format else dtype, copy=True)
-        return Storage(self.format, values, dtype)
+        return replace(self, values=values, dtype=dtype)
 
     def rewritten(self, dense: Tensor) -> "Storage":
         """A storage for `dense`, in this one's scheme if that can hold the change."""
@@ -61,11 +64,11 @@ class Storage:
         if fmt and dense.shape == self.shape and dense.is_floating_point():
             old, new = self.read().to(dense.device, dense.dtype), dense.float()
             if torch.equal(old, dense):
-                return Storage(fmt, self.values.to(dense.device), dense.dtype)
+                return replace(self, values=self.values.to(dense.device), dtype=dense.dtype)
             with suppress(ValueError):  # values that no scheme holds, such as NaN
-                weight = self._quantize(fmt, new)
-                if _holds(weight.dequantize(), new, old.float()):
-                    return Storage(weight._format, weight._packed, dense.dtype)
+                weight = self._quantize(fmt, self.layout.to_stack(new))
+                if _holds(self.layout.to_model(weight.dequantize()), new, old.float()):
+                    return Storage(weight._format, weight._packed, dense.dtype, self.layout)
         return self.made_dense(dense)
 
     def made_dense(self, dense: Tensor) -> "Storage":
@@ -75,11 +78,16 @@ class Storage:
                 "dense. quantize_model quantizes it again. Capture any CUDA graph again.",
                 stacklevel=1,
             )
-        return Storage(None, dense.contiguous(), dense.dtype)
+        return Storage(None, dense.contiguous(), dense.dtype, self.layout)
 
     def _quantize(self, fmt: Format, dense: Tensor) -> Weight:
         kept = _plain.unpack(fmt, self.values, ("scales", "table", "perm", "x_scale"))
-        return quantize(dense, fmt.scheme, scale_dtype=kept.pop("scales").dtype, **kept)
+        dtype = kept.pop("scales").dtype
+        if not fmt.experts:
+            return quantize(dense, fmt.scheme, scale_dtype=dtype, **kept)
+        own = ({name: member[e] for name, member in kept.items()} for e in range(fmt.experts))
+        pairs = zip(dense, own, strict=True)
+        return stack([quantize(w, fmt.scheme, scale_dtype=dtype, **its) for w, its in pairs])
 
     def take(self, other: "Storage") -> None:
         """Takes the values of `other`: where they fit, at the address that captured graphs know."""

@@ -1,18 +1,20 @@
 """Importing this module registers the quantization method "nibblemm" with transformers."""
 
+import copy
 import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nibblemm._format import make_format
 from nibblemm.torch import _layers, _loading
-from nibblemm.torch._dense import dense_matrix
+from nibblemm.torch._dense import key_at, module_at, place_of, quantized_shape
 from nibblemm.torch._description import METHOD
+from nibblemm.torch._saved_names import renamed
 from nibblemm.torch._scaled_activation import (
     check_scales_arrived,
     find_activation,
@@ -26,9 +28,9 @@ __all__ = ["NibblemmConfig"]
 class NibblemmConfig(_loading.Settings, QuantizationConfigMixin):
     """For `from_pretrained(..., quantization_config=...)`.
 
-    `scheme` and `search` are as for `quantize_model`. The output head, tied layers, and layers that
-    the model keeps in fp32 stay dense. The other arguments are for saved checkpoints: `layers`
-    lists the quantized layers under their formats.
+    `scheme` and `search` are as for `quantize_model`. The output head, routers, tied layers, and
+    layers that the model keeps in fp32 stay dense. The other arguments are for saved checkpoints:
+    `layers` lists the quantized layers and stacks under their formats.
     """
 
 
@@ -44,7 +46,7 @@ class _QuantizeOp(ConversionOps):
             if not self.quantizer.param_needs_quantization(model, key):
                 passed_on[key] = value
                 continue
-            name = key.removesuffix(".weight")
+            name = place_of(key)
             dense = value[0] if isinstance(value, list) else value
             scheme, search = self.quantizer.chosen[name], self.quantizer.quantization_config.search
             _loading.quantize_layer(model, name, dense, scheme, search)
@@ -80,7 +82,7 @@ class _Quantizer(HfQuantizer):
 
         def wanted(name: str, layer: nn.Module) -> bool:
             is_kept = _layers.is_within(name, in_fp32)
-            return layer is not head and f"{name}.weight" not in tied and not is_kept
+            return layer is not head and key_at(model, name) not in tied and not is_kept
 
         self.chosen = _loading.choose(model, self.quantization_config, wanted)
 
@@ -105,16 +107,27 @@ class _Quantizer(HfQuantizer):
             if not (_is_awaited(model, key) or _is_awaited(model, source))
         }
 
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        """A stack's label goes to the `weight` of its stand-in, and its members go unconverted."""
+        saved = self.quantization_config.saved_layers() if self.pre_quantized else {}
+        places = [place for place, fmt in saved.items() if fmt.experts]
+        kept = [step for step in weight_conversions if not (places and _makes_stacks(step))]
+        steps = super().update_weight_conversions(kept, model)
+        # Some models' renamings spoil a name that is right already. They note each use.
+        renamings = copy.deepcopy([step for step in steps if isinstance(step, WeightRenaming)])
+        return steps + [
+            WeightRenaming(f"^{re.escape(renamed(place, renamings))}$", f"{place}.weight")
+            for place in places
+        ]
+
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        name, _dot, member = param_name.rpartition(".")
-        return member == "weight" and name in self.chosen
+        return place_of(param_name) in self.chosen
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if not self.param_needs_quantization(model, param_name):
             return param.element_size()
-        name = param_name.removesuffix(".weight")
-        n, k = dense_matrix(model.get_submodule(name)).shape
-        return make_format(self.chosen[name], n, k).packed_bytes / (n * k)
+        n, k = (quantized_shape(model, param_name) or ())[-2:]
+        return make_format(self.chosen[place_of(param_name)], n, k).packed_bytes / (n * k)
 
     def get_quantize_ops(self) -> _QuantizeOp:
         return _QuantizeOp(self)
@@ -126,6 +139,11 @@ class _Quantizer(HfQuantizer):
         return model
 
 
+def _makes_stacks(step: Any) -> bool:
+    return isinstance(step, WeightConverter) and any(
+        re.search(r"experts\.(gate_up|up|down)_proj$", target) for target in step.target_patterns
+    )
+
+
 def _is_awaited(model: nn.Module, key: str) -> bool:
-    name, _, member = key.rpartition(".")
-    return member == "weight" and isinstance(model.get_submodule(name), _loading.Arriving)
+    return isinstance(module_at(model, place_of(key)), _loading.Arriving)

@@ -1,0 +1,63 @@
+"""Making a stack from its experts."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from nibblemm import stack
+from nibblemm._files import blaming
+from nibblemm._weight import Weight
+from nibblemm.torch._cuts import byte_members
+from nibblemm.torch._dense import holder_of, is_conv1d, key_at, layout_of
+from nibblemm.torch._layout import Layout
+from nibblemm.torch._linear import quantize_matrix
+
+_SYMMETRIC = re.compile(r"w(?P<bits>\d)a16(-g\d+)?")
+
+
+def _quantize_stack(dense: Tensor, layout: Layout, scheme: str, search: bool) -> Weight:
+    """One expert at a time, so that the model's order is never undone for all of them at once."""
+
+    def expert(e: int, scale_dtype: str | None = None) -> Weight:
+        matrix = layout.to_stack(dense.detach()[e]).contiguous()
+        return quantize_matrix(matrix, scheme, search=search, scale_dtype=scale_dtype)
+
+    if dense.is_meta:
+        return stack([expert(0)] * len(dense))
+    experts = [expert(e) for e in range(len(dense))]
+    if len({weight._format.key for weight in experts}) > 1:  # some have scales that need fp32
+        experts = [expert(e, "float32") for e in range(len(dense))]
+    return stack(experts)
+
+
+def quantize_for(model: nn.Module, place: str, dense: Tensor, scheme: str, search: bool) -> Weight:
+    """The weight for a layer or a stack, from values that are laid out as its parameter is."""
+    module, name = holder_of(model, key_at(model, place))
+    with blaming(place):
+        if name != "weight":
+            return _quantize_stack(dense, layout_of(module, name), scheme, search)
+        return quantize_matrix(dense.T if is_conv1d(module) else dense, scheme, search=search)
+
+
+def alike(weights: Sequence[Weight]) -> list[Weight]:
+    """The same values, with a permutation and zero points in all if any has them.
+
+    A reader leaves those out where they change nothing, as in an expert that calibration missed.
+    """
+    wanted = {name for w in weights for name in w._format.members} & {"perm", "zeros"}
+
+    def widened(w: Weight) -> Weight:
+        if wanted <= w._format.members.keys():
+            return w
+        plain, scheme = byte_members(w), w.scheme
+        if "perm" in wanted - plain.keys():
+            plain["perm"] = torch.arange(w.shape[1], dtype=torch.int32, device=w.device)
+        if "zeros" in wanted - plain.keys() and (found := _SYMMETRIC.fullmatch(scheme)):
+            middle = 1 << int(found["bits"]) - 1
+            plain["zeros"] = torch.full_like(plain["scales"], middle, dtype=torch.uint8)
+            scheme += "-zp"
+        return Weight.from_codes(scheme=scheme, **plain)
+
+    return [widened(w) for w in weights]
