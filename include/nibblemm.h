@@ -162,14 +162,16 @@ typedef enum nmm_family {
     NMM_LUT4 = 16,
     NMM_LUT2X2 = 17,
     NMM_LUT3X2 = 18,
-    NMM_LUT4X2 = 19
+    NMM_LUT4X2 = 19,
+    NMM_MXFP4 = 20, /* e2m1 codes, with an e8m0 scale for each 32 */
+    NMM_NVFP4 = 21  /* e2m1 codes, with an e4m3 scale for each 16, times an fp32 one for the row */
 } nmm_family;
 
 /* All that fixes a weight's bytes, except its values. */
 typedef struct nmm_format {
     int64_t n, k;
     nmm_family family;
-    nmm_dtype scale_dtype; /* NMM_F32, NMM_F16 or NMM_BF16 */
+    nmm_dtype scale_dtype; /* NMM_F32, NMM_F16 or NMM_BF16; NMM_U8 for the bytes of FP4 scales */
     int32_t group;         /* -gN: 32, 64, 128 or 256; 0 without it */
     int32_t has_zeros;     /* -zp */
     int32_t hadamard;      /* -hN: a power of two that divides K; 0 without it */
@@ -194,7 +196,8 @@ typedef struct nmm_plain {
     /* nmm_pack trusts the values, so it does not wait and a CUDA graph can capture it. A value that
      * it would have refused gives wrong products. Not for a format with a permutation. */
     int32_t unchecked;
-    int64_t reserved[31];
+    nmm_array row_scales; /* F32 [N, 1]; nvfp4 only */
+    int64_t reserved[23];
 } nmm_plain;
 
 typedef struct nmm_format_info {
@@ -203,12 +206,14 @@ typedef struct nmm_format_info {
     nmm_dtype x_code_dtype;      /* NMM_I4, NMM_I8 or NMM_E4M3; none if X is not quantized */
     int64_t x_scale_cols;        /* activation scales in a row of X; 0 if X is not quantized */
     size_t packed_bytes;
-    nmm_plain plain; /* each member's dtype and shape, in one expert; no dtype if it is unused */
-    int64_t reserved[8];
+    nmm_plain plain;    /* each member's dtype and shape, in one expert; no dtype if it is unused */
+    int64_t scale_cols; /* of W under one of `scales`; 0 for a whole row */
+    int64_t reserved[7];
 } nmm_format_info;
 
-/* Reads a name such as "w4a16-g128-zp". Group scales get `dense_dtype`, and row and block scales
- * NMM_F32. Set `scale_dtype`, `has_perm` and `has_x_scale` afterwards to change the defaults. */
+/* Reads a name such as "w4a16-g128-zp". The scales of -gN get `dense_dtype`, and row and block
+ * scales NMM_F32. Set `scale_dtype`, `has_perm` and `has_x_scale` afterwards to change the
+ * defaults. */
 NMM_API nmm_status nmm_format_parse(const char *scheme, int64_t n, int64_t k, nmm_dtype dense_dtype,
                                     nmm_format *format);
 NMM_API nmm_status nmm_format_describe(const nmm_format *format, nmm_format_info *info);

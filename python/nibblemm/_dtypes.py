@@ -16,6 +16,8 @@ NAMES = {
     I32: "int32",
 }
 FLOATS = (F32, F16, BF16)
+SCALE_DTYPES = (*FLOATS, U8)
+"""The last is for the bytes of FP4's scales."""
 
 
 def dtype_id(name: str, dtype: Any, allowed: tuple[int, ...] = FLOATS) -> int:

@@ -10,12 +10,13 @@ import numpy as np
 
 from nibblemm import _container, _plain
 from nibblemm._container import FilePath
+from nibblemm._dtypes import U8
 from nibblemm._format import MEMBERS, Format
 from nibblemm._place import NUMPY, Array, Place
 from nibblemm._places import destination
 from nibblemm._weight import Weight, check_weight, from_plain
 
-FORMAT_VERSION, STACKS_VERSION = 1, 2
+FIRST_VERSION, LATEST_VERSION = 1, 2
 VERSION_KEY = "nibblemm.format_version"
 
 
@@ -30,12 +31,13 @@ def blaming(subject: object) -> Iterator[None]:
 
 def version_for(formats: Iterable[Format]) -> int:
     """The lowest that can hold them, so that older releases read what they can."""
-    return STACKS_VERSION if any(fmt.experts for fmt in formats) else FORMAT_VERSION
+    is_new = any(fmt.experts or fmt.members["scales"].dtype == U8 for fmt in formats)
+    return LATEST_VERSION if is_new else FIRST_VERSION
 
 
 def check_version(version: object) -> None:
-    if str(version) not in (str(FORMAT_VERSION), str(STACKS_VERSION)):
-        known = f"{FORMAT_VERSION} and {STACKS_VERSION}"
+    if str(version) not in (str(FIRST_VERSION), str(LATEST_VERSION)):
+        known = f"{FIRST_VERSION} and {LATEST_VERSION}"
         raise ValueError(f"the format version is {version}; this release reads {known}")
 
 

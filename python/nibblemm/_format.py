@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nibblemm import _native
-from nibblemm._dtypes import F32, NAMES, dtype_id
+from nibblemm._dtypes import F32, NAMES, SCALE_DTYPES, dtype_id
 
-MEMBERS = ("codes", "scales", "zeros", "table", "perm", "x_scale")
+MEMBERS = ("codes", "scales", "zeros", "table", "perm", "x_scale", "row_scales")
 """The arrays of the plain form, in nmm_plain's order."""
 
 
@@ -25,6 +25,7 @@ class Format:
     n: int
     k: int
     group: int
+    """The columns under one scale; 0 for a whole row."""
     hadamard: int
     x_code_dtype: int
     x_scale_cols: int
@@ -78,7 +79,7 @@ def make_format(
     )
     members = {}
     for name, (dtype, rows, cols) in zip(MEMBERS, plain, strict=True):
-        is_vector = name in ("table", "perm", "x_scale") and 1 in (rows, cols)
+        is_vector = name in ("table", "perm", "x_scale", "row_scales") and 1 in (rows, cols)
         if dtype:
             members[name] = Member(dtype, leading + ((rows * cols,) if is_vector else (rows, cols)))
     words = [scheme, shape, NAMES[members["scales"].dtype]]
@@ -110,5 +111,5 @@ def parse_key(key: str) -> Format:
         raise ValueError(f"{key!r} is not a format, such as 'w4a8 64x128 float32'") from None
     if unknown := set(extras) - {"perm", "x_scale"}:
         raise ValueError(f"the format {key!r} has {min(unknown)!r}, which this release lacks")
-    scales = dtype_id("the scale dtype", scale_dtype)
+    scales = dtype_id("the scale dtype", scale_dtype, SCALE_DTYPES)
     return make_format(scheme, n, k, F32, scales, "perm" in extras, "x_scale" in extras, experts)

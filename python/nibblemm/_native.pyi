@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 _Array: TypeAlias = tuple[int, int, int, int, int, int, Any]
 # an nmm_format's bytes, and the packed bytes
 _Weight: TypeAlias = tuple[bytes, _Array]
-# codes, scales, zeros, table, perm, x_scale, byte_codes, and for pack, unchecked
+# codes, scales, zeros, table, perm, x_scale, row_scales, byte_codes, and for pack, unchecked
 _Plain: TypeAlias = tuple[_Array | bool | None, ...]
 # table, perm, x_scale, importance, search
 _Options: TypeAlias = tuple[_Array | bool | None, ...]

@@ -42,8 +42,10 @@ def plain_format(scheme: str, n: int, k: int, plain: Mapping[str, Array]) -> For
         raise ValueError(f"{scheme} needs scales, which is missing")
     scales = plain["scales"]
     scale_dtype = place_of("scales", scales).describe("scales", scales)[1]
-    if scale_dtype not in FLOATS:
-        raise TypeError(f"scales is {NAMES[scale_dtype]}; it must be floating point")
+    are_bytes = make_format(scheme, n, k).members["scales"].dtype == U8
+    if scale_dtype not in ((U8,) if are_bytes else FLOATS):
+        wanted = "uint8" if are_bytes else "floating point"
+        raise TypeError(f"scales is {NAMES[scale_dtype]}; it must be {wanted}")
     codes = plain.get("codes")
     experts = count_experts("codes", codes) if codes is not None and codes.ndim == 3 else 0
     fmt = make_format(scheme, n, k, F32, scale_dtype, "perm" in plain, "x_scale" in plain, experts)

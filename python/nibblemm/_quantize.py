@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nibblemm import _native
-from nibblemm._dtypes import F32, I32, U8, dtype_id
+from nibblemm._dtypes import F32, I32, SCALE_DTYPES, U8, dtype_id
 from nibblemm._format import Format, make_format
 from nibblemm._place import Array, Operand, Place
 from nibblemm._places import optional_on, place_of
@@ -20,7 +20,7 @@ def format_for(
     """The format that `quantize` gives `dense`."""
     n, k = matrix_shape("dense", dense)
     dense_dtype = dtype_id("dense", dense.dtype)
-    scales = 0 if scale_dtype is None else dtype_id("scale_dtype", scale_dtype)
+    scales = 0 if scale_dtype is None else dtype_id("scale_dtype", scale_dtype, SCALE_DTYPES)
     experts = count_experts("dense", dense) if dense.ndim == 3 else 0
     extras = perm is not None, x_scale is not None
     return make_format(scheme, n, k, dense_dtype, scales, *extras, experts)
@@ -72,7 +72,7 @@ def quantize(
 
     table: for the `lut` schemes, 2^bits values or [4^bits, 2] pairs. See `fit_table`.
     scale_dtype: by default that of `dense` for group scales, unless it cannot hold them, and
-        float32 for the others.
+        float32 for the others. The FP4 schemes have their own.
     perm: a permutation of K. Groups are formed over the columns `dense[:, perm]`.
     x_scale: one fixed scale for the activations, where the scheme quantizes them.
     search: try several scales for each group, and keep the one with the least squared error.

@@ -14,6 +14,8 @@ from nibblemm._format import Format
 from nibblemm._place import BF16_BITS, NUMPY, Array
 from nibblemm._places import destination, float_output, operand_on, place_of
 
+_FP4_SCALES = {"mxfp4": "torch.float8_e8m0fnu", "nvfp4": "torch.float8_e4m3fn"}
+
 
 class Weight:
     """An immutable [N, K] matrix: W[n, k] = (value(code[n, k]) - zero[n, g]) * scale[n, g].
@@ -39,15 +41,23 @@ class Weight:
         perm: Any = None,
         *,
         x_scale: Any = None,
+        row_scales: Any = None,
     ) -> "Weight":
         """Packs uint8 `codes` [N, K], one to a byte, with `scales` [N, groups] or [N].
 
         The scales keep their dtype. `zeros` is uint8, shaped like `scales`. `table`, `perm` and
         `x_scale` are as for `quantize`. The fp8 schemes take float8_e4m3fn codes too.
+
+        FP4's scales are uint8, or the 8-bit floats with those bits. `row_scales` is nvfp4's second
+        factor: [N], or one number for all.
         """
         place = place_of("codes", codes)
         n, k = matrix_shape("codes", codes)
         table = table_to_store(scheme, table, codes.ndim == 3)
+        if str(scales.dtype) == _FP4_SCALES.get(str(scheme).lower().partition("-")[0]):
+            scales = scales.view(place.empty((0,), U8).dtype)
+        if row_scales is not None and tuple(np.shape(row_scales)) in ((), (1,)):
+            row_scales = np.full(codes.shape[:-1], float(row_scales), np.float32)
         given = {
             "codes": codes,
             "scales": scales,
@@ -55,6 +65,7 @@ class Weight:
             "table": place.small("table", table, F32),
             "perm": place.small("perm", perm, I32),
             "x_scale": place.small("x_scale", x_scale, F32),
+            "row_scales": place.small("row_scales", row_scales, F32),
         }
         plain = {name: array for name, array in given.items() if array is not None}
         fmt = _plain.plain_format(scheme, n, k, plain)
@@ -120,6 +131,10 @@ class Weight:
     def x_scale(self) -> Array | None:
         """float32 [1], if the weight has a stored activation scale."""
         return self._member("x_scale")
+
+    def row_scales(self) -> Array | None:
+        """float32 [N] under nvfp4: the factor of each row, beside `scales`."""
+        return self._member("row_scales")
 
     def _member(self, name: str) -> Any:
         return _plain.unpack(self._format, self._packed, [name], byte_codes=True).get(name)

@@ -15,7 +15,7 @@ static nmm_status check_planned_weight(nmm_context *context, const problem *p,
     format_name(&p->format, scheme);
     return REFUSE("weight: its format is not the plan's, which is %s [%" PRId64 ", %" PRId64
                   "] with %s scales",
-                  scheme, p->format.n, p->format.k, dtype_name(p->layout.scale_dtype));
+                  scheme, p->format.n, p->format.k, dtype_name(p->format.scale_dtype));
 }
 
 static nmm_status check_list(const nmm_call *call) {

@@ -74,11 +74,11 @@ typedef struct operands {
     void *stream;
 } operands;
 
-/* The adjacent scales of the weight's rows, in a layout that has no groups. */
+/* The adjacent scales of the weight's rows, in a layout that has them. */
 static inline view row_scales_of(const operands *o, const layout *l) {
     if (o->by_role[NMM_ROW_SCALES].data) return o->by_role[NMM_ROW_SCALES];
     return (view){.data = (void *)(o->weight + l->row_scales_at),
-                  .dtype = l->scale_dtype,
+                  .dtype = l->row_scale_dtype,
                   .rows = 1,
                   .cols = l->n,
                   .row_stride = l->n,

@@ -60,7 +60,8 @@ static int registers_needed(const problem *p, const geometry *g) {
     /* For a large tile, the assembler loads and decodes far ahead of mma.sync. */
     if (s->path != PATH_WGMMA && s->strips * s->m >= 128) fragments *= 3;
     int decoding = g->a_from_smem ? 0 : fragments + DECODER_REGISTERS;
-    int side_values = s->strips * (l->group ? 2 : 4) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
+    int side_values =
+        s->strips * (l->has_row_scales ? 4 : 2) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
     if (g->scales_sums && at_once > 1) side_values += 4 * (l->block_groups / 2);
     if (!g->scales_sums) side_values += s->strips * l->block_groups;
     int table = g->decoder == DECODE_TABLE_REGISTERS ? 8 : 0;

@@ -58,7 +58,7 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
         {"MMA_DTYPE", g->mma_dtype},
         {"Y_DTYPE", (int)p->y_dtype},
         {"GATE", (int)(p->operation.flags & GATE_FLAGS)},
-        {"W_SCALE_IN_EPILOGUE", !l->group},
+        {"W_SCALE_IN_EPILOGUE", l->has_row_scales},
         {"W_SCALE_IN_OPERAND", l->group && !g->scales_sums},
         {"W_SCALE_IN_SUM", l->group && g->scales_sums},
         {"X_SCALE_IN_EPILOGUE", l->x_codes && !l->x_group},
@@ -121,9 +121,10 @@ void rows_recipe(const target *t, const rows_kind *kind, char recipe[RECIPE_BYTE
 
 void weight_job_recipe(const target *t, const weight_job *job, char recipe[RECIPE_BYTES]) {
     const constant constants[] = {
-        {"TASK", (int)job->task},          {"BITS", job->layout.bits},
-        {"VALUES", job->layout.values},    {"ORDER", job->layout.order},
-        {"DENSE_DTYPE", job->dense.dtype}, {"THREADS", WEIGHT_JOB_THREADS},
+        {"TASK", (int)job->task},         {"BITS", job->layout.bits},
+        {"VALUES", job->layout.values},   {"ORDER", job->layout.order},
+        {"IS_E2M1", job->layout.is_e2m1}, {"DENSE_DTYPE", job->dense.dtype},
+        {"THREADS", WEIGHT_JOB_THREADS},
     };
     text r = start_recipe(t, constants, COUNT_OF(constants), recipe);
     append(&r, "#include \"cuda/kernels/weights.cu\"\n");

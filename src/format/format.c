@@ -36,6 +36,8 @@ static const float nf4[] = {-1,
                             0.7229568362236023F,
                             1};
 
+static const float e2m1[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+
 static const family families[] = {
     [NMM_W4A4] = {"w4a4", 4, VALUES_UNIFORM, .x_codes = NMM_I4},
     [NMM_W4A8] = {"w4a8", 4, VALUES_UNIFORM, .x_codes = NMM_I8, .takes_groups = true},
@@ -57,6 +59,9 @@ static const family families[] = {
     [NMM_LUT2X2] = {"lut2x2", 2, VALUES_PAIRS, .takes_groups = true},
     [NMM_LUT3X2] = {"lut3x2", 3, VALUES_PAIRS, .takes_groups = true},
     [NMM_LUT4X2] = {"lut4x2", 4, VALUES_PAIRS, .takes_groups = true},
+    [NMM_MXFP4] = {"mxfp4", 4, VALUES_TABLE, .table = e2m1, .group = 32, .byte_scales = DTYPE_E8M0},
+    [NMM_NVFP4] = {"nvfp4", 4, VALUES_TABLE, .table = e2m1, .group = 16, .byte_scales = DTYPE_E4M3,
+                   .also_scales_rows = true},
 };
 
 const family *family_of(nmm_family id) {
@@ -96,7 +101,8 @@ static nmm_status check_format(const nmm_format *f) {
                       f->n, f->k, MAX_DIMENSION);
     if (f->experts < 0 || f->experts > MAX_EXPERTS)
         return REFUSE("format: it has %d experts; the most is %d", f->experts, MAX_EXPERTS);
-    TRY(check_dtype("scale_dtype", f->scale_dtype, FLOAT_DTYPES));
+    TRY(check_dtype("scale_dtype", f->scale_dtype,
+                    kind->byte_scales ? DTYPE_SET(NMM_U8) : FLOAT_DTYPES));
     TRY(check_suffixes(f, kind));
     if (kind->x_codes && kind->values == VALUES_UNIFORM && !f->group && f->k > MAX_INTEGER_SUM_K)
         return REFUSE("format: K is %" PRId64 "; %s needs it under %d, or its int32 sum could wrap",
@@ -112,7 +118,8 @@ static void place_sections(const nmm_format *f, layout *l) {
     l->block_bytes = l->zeros_in_block + (l->has_zeros ? (int)larger(slots, BLOCK_ROWS) : 0);
     l->row_scales_at = l->row_blocks * l->col_blocks * l->block_bytes;
     int64_t rows = l->row_blocks * BLOCK_ROWS;
-    l->max_scale_exponents_at = l->row_scales_at + (l->group ? 0 : rows * scale_bytes);
+    l->max_scale_exponents_at =
+        l->row_scales_at + (l->has_row_scales ? rows * dtype_bits(l->row_scale_dtype) / 8 : 0);
     l->table_at = l->max_scale_exponents_at + (has_max_scale_exponents(l) ? rows : 0);
     l->x_scale_at = l->table_at + 4 * (int64_t)l->table_floats;
     l->perm_at = l->x_scale_at + (f->has_x_scale ? NMM_ALIGNMENT : 0);
@@ -122,7 +129,7 @@ static void place_sections(const nmm_format *f, layout *l) {
 nmm_status format_layout(const nmm_format *format, layout *l) {
     TRY(check_format(format));
     const family *kind = family_of(format->family);
-    int group = kind->w_block ? kind->w_block : format->group;
+    int group = kind->w_block ? kind->w_block : kind->group ? kind->group : format->group;
     int table_floats = kind->values == VALUES_TABLE   ? 1 << kind->bits
                        : kind->values == VALUES_PAIRS ? 2 << 2 * kind->bits
                                                       : 0;
@@ -139,7 +146,10 @@ nmm_status format_layout(const nmm_format *format, layout *l) {
                                 : ORDER_HALVES,
         .x_codes = (int)kind->x_codes,
         .x_group = kind->x_group,
-        .scale_dtype = (int)format->scale_dtype,
+        .scale_dtype = kind->byte_scales ? kind->byte_scales : (int)format->scale_dtype,
+        .has_row_scales = !group || kind->also_scales_rows,
+        .row_scale_dtype = group ? DTYPE_F32 : (int)format->scale_dtype,
+        .is_e2m1 = kind->table == e2m1,
         .group = group,
         .scale_rows = kind->w_block ? kind->w_block : 1,
         .block_groups = group ? (int)ceil_div(BLOCK_COLS, group) : 0,
@@ -178,6 +188,7 @@ nmm_plain plain_shapes(const nmm_format *format, const layout *l) {
                           pairs ? 2 : l->table_floats),
         .perm = shape_if(format->has_perm, NMM_I32, 1, l->k),
         .x_scale = shape_if(format->has_x_scale, NMM_F32, 1, 1),
+        .row_scales = shape_if(has_two_scales(l), NMM_F32, l->n, 1),
     };
 }
 
@@ -195,7 +206,8 @@ nmm_status nmm_format_describe(const nmm_format *format, nmm_format_info *info) 
                               .x_code_dtype = (nmm_dtype)l.x_codes,
                               .x_scale_cols = x_scale_cols(&l),
                               .packed_bytes = (size_t)stack_bytes(&l),
-                              .plain = plain_shapes(format, &l)};
+                              .plain = plain_shapes(format, &l),
+                              .scale_cols = l.group};
     format_name(format, info->scheme);
     return NMM_OK;
 }

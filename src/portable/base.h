@@ -45,6 +45,7 @@ typedef unsigned long long uintptr_t;
 #define DTYPE_I4 6
 #define DTYPE_U8 7
 #define DTYPE_I32 8
+#define DTYPE_E8M0 9 /* a power of two, as a biased exponent; callers give it as NMM_U8 */
 
 PORTABLE int dtype_bits(int dtype) {
     if (dtype == DTYPE_F32 || dtype == DTYPE_I32) return 32;

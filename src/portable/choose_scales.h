@@ -54,6 +54,20 @@ PORTABLE float without_overflow(const weight_job *job, float scale, float reach)
     return round_to_dtype(most, job->layout.scale_dtype);
 }
 
+/* The power of two that brings the range from 3.5 to under 7: its nearest e2m1 is 4 or 6. */
+PORTABLE float e8m0_scale(const weight_job *job, float range) {
+    if (!is_finite(range)) return range;
+    int code = (int)((float_bits(range) + (1U << 21)) >> 23) - 2;
+    int most = float_to_e8m0(largest_in_dtype(job->restored_dtype) / E2M1_MAX);
+    return e8m0_to_float((uint32_t)larger(smaller(code, most), 0));
+}
+
+/* It rounds up among the subnormals, as round_scale() does. */
+PORTABLE float e4m3_scale(float scale) {
+    float nearest = e4m3_to_float(float_to_e4m3(scale));
+    return nearest < scale && nearest < 0x1p-6F ? nearest + 0x1p-9F : nearest;
+}
+
 /* The scale and zero that cover `fraction` of the span's range. */
 PORTABLE group_scale scale_for(const weight_job *job, const group_span *span, float fraction) {
     const layout *l = &job->layout;
@@ -61,6 +75,12 @@ PORTABLE group_scale scale_for(const weight_job *job, const group_span *span, fl
     float top_code = (float)((1 << l->bits) - 1);
     float range = l->has_zeros ? above + below
                                : bits_float(max_u32(magnitude_bits(above), magnitude_bits(below)));
+    if (l->is_e2m1 && has_byte_scales(l)) {
+        float ratio = ratio_to(plain_row_scale(job, job->first_row + span->row), range / E2M1_MAX);
+        group_scale g = {l->scale_dtype == DTYPE_E8M0 ? e8m0_scale(job, range) : e4m3_scale(ratio),
+                         0};
+        return g;
+    }
     float limit = l->has_zeros                  ? top_code
                   : l->values == VALUES_UNIFORM ? top_code / 2
                   : l->values == VALUES_E4M3    ? E4M3_MAX
@@ -79,6 +99,7 @@ PORTABLE uint64_t span_error(const weight_job *job, const group_span *span, grou
     const layout *l = &job->layout;
     float relative = 1.0F / greater(greater(span->below, span->above), 1e-30F);
     uint64_t total = 0;
+    g.scale *= plain_row_scale(job, job->first_row + span->row);
     EACH_OCTET(row, col, span, job, lane) {
         float weights[8], decoded[8], sum = 0;
         int codes[8];
@@ -119,7 +140,7 @@ PORTABLE void choose_scale(const weight_job *job, int64_t item, int lane) {
     group_scale g = job->search ? search_scale(job, &span, lane) : scale_for(job, &span, 1.0F);
     if (lane != 0) return;
     band += scale_row(l, job->first_row);
-    store_float(job->scales.data, l->scale_dtype, view_index(&job->scales, band, group), g.scale);
+    store_scale(job->scales.data, l->scale_dtype, view_index(&job->scales, band, group), g.scale);
     if (l->has_zeros) *view_address(&job->zeros, band, group) = (uint8_t)g.zero;
 }
 

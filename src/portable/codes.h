@@ -70,7 +70,9 @@ PORTABLE void encode_octet(const weight_job *job, group_scale g, int64_t col,
     } else if (l->values == VALUES_E4M3) {
         EACH(i, 8) codes[i] = float_to_e4m3(ratios[i]);
     } else if (l->values == VALUES_TABLE) {
-        if (job->table_ascends) nearest_ascending(job->borders, l->bits, ratios, codes);
+        if (l->is_e2m1)
+            EACH(i, 8) codes[i] = float_to_e2m1(ratios[i]);
+        else if (job->table_ascends) nearest_ascending(job->borders, l->bits, ratios, codes);
         else nearest_entries(job->table, 1 << l->bits, ratios, codes);
     } else {
         nearest_pairs(job->table, l->bits, ratios, l->k - col, codes);

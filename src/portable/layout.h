@@ -8,7 +8,8 @@
  * A row of a block is four chunks of 32 codes. At 8 bits a chunk is two cells. At 4 bits it is one,
  * a code to a nibble. At 2 bits, cell c holds chunk 2c in bits 0-1 of its nibbles and chunk 2c + 1
  * in bits 2-3. At 3 bits, cell c holds chunk c in bits 0-2, and bit c of chunk 3 in bit 3.
- * All padding is zero bits.
+ * Scales of one byte lie as [groups / 4][64 rows][4], so that a word holds four of a row.
+ * All padding is zero bits, but for e8m0 scales: those are 1, since CPUs are slow with 2^-127.
  */
 #ifndef NMM_PORTABLE_LAYOUT_H
 #define NMM_PORTABLE_LAYOUT_H
@@ -46,13 +47,16 @@ typedef struct layout {
     int64_t row_scales_at, max_scale_exponents_at, table_at, x_scale_at, perm_at, bytes;
     int bits, values, order;
     int table_floats; /* 0 without a table */
+    int is_e2m1;      /* the table holds that type, so a quantizer rounds as floating point does */
     int scales_in_block, zeros_in_block, block_bytes;
     /* W's scales. */
     int scale_dtype;
-    int group;        /* columns that share a scale; 0 for the whole row */
-    int scale_rows;   /* rows that share a scale: 1, or 128, when a block holds a single scale */
-    int block_groups; /* scales in a row of a block; a group of 256 stands in both its blocks */
-    int has_zeros;    /* with one zero a row, each block repeats it */
+    int group;          /* columns that share a scale; 0 for the whole row */
+    int scale_rows;     /* rows that share a scale: 1, or 128, when a block holds a single scale */
+    int block_groups;   /* scales in a row of a block; a group of 256 stands in both its blocks */
+    int has_zeros;      /* with one zero a row, each block repeats it */
+    int has_row_scales; /* in place of groups, or as a second factor */
+    int row_scale_dtype;
     /* X's scales. */
     int x_codes; /* the dtype that X is quantized to; 0 if it is not, and then it has no scales */
     int x_group; /* columns that share a scale; 0 for the whole row */
@@ -63,7 +67,10 @@ PORTABLE int64_t stack_bytes(const layout *l) { return larger(l->experts, 1) * l
 
 /* A GPU multiplies group scales into 16-bit operands, and to keep those in range it must know each
  * row's largest. So the weight holds a byte for each row: that scale's exponent field, as bf16. */
-PORTABLE bool has_max_scale_exponents(const layout *l) { return l->group && !l->x_codes; }
+PORTABLE bool has_max_scale_exponents(const layout *l) { return !l->has_row_scales && !l->x_codes; }
+
+PORTABLE bool has_two_scales(const layout *l) { return l->group && l->has_row_scales; }
+PORTABLE bool has_byte_scales(const layout *l) { return dtype_bits(l->scale_dtype) == 8; }
 
 /* The column, in its chunk, of nibble `nibble` of word `word`. */
 PORTABLE int nibble_column(int order, int word, int nibble) {
@@ -108,11 +115,17 @@ PORTABLE int64_t cells_offset(const layout *l, int64_t row, int64_t col) {
     return block_offset(l, row, col) + row % BLOCK_ROWS * CELL_BYTES;
 }
 
-/* Where (row, col)'s scale and zero stand among those of its block. */
+/* Where a block keeps the scale and the zero of one of its groups, in one of its rows. */
+PORTABLE int slot_in_block(int scale_dtype, int group, int row) {
+    if (dtype_bits(scale_dtype) == 8) return (group / 4 * BLOCK_ROWS + row) * 4 + group % 4;
+    return group * BLOCK_ROWS + row;
+}
+
+/* The same for (row, col) of the weight. */
 PORTABLE int group_slot(const layout *l, int64_t row, int64_t col) {
     if (l->scale_rows > 1) return 0;
     int group = (int)(col % BLOCK_COLS) * l->block_groups / BLOCK_COLS;
-    return group * BLOCK_ROWS + (int)(row % BLOCK_ROWS);
+    return slot_in_block(l->scale_dtype, group, (int)(row % BLOCK_ROWS));
 }
 
 PORTABLE int64_t scale_offset(const layout *l, int64_t row, int64_t col) {

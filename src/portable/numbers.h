@@ -5,6 +5,7 @@
 #include "portable/base.h"
 
 #define E4M3_MAX 448.0F
+#define E2M1_MAX 6.0F
 #define F32_INFINITY_BITS 0x7F800000U
 #define F32_NAN_BITS 0x7FC00000U
 
@@ -129,6 +130,17 @@ PORTABLE uint8_t float_to_e4m3(float value) {
 #endif
 }
 
+/* Saturates at 6. `value` is not NaN. */
+PORTABLE int float_to_e2m1(float value) {
+    uint32_t code = narrow_magnitude(magnitude_bits(value), 1, 1);
+    return (int)((code < 7 ? code : 7) | (float_bits(value) >> 28 & 8));
+}
+
+/* Its least value, 2^-127, is an fp32 subnormal. */
+PORTABLE float e8m0_to_float(uint32_t code) { return bits_float(code ? code << 23 : 1U << 22); }
+/* Rounds down. What is not finite becomes 255. */
+PORTABLE uint8_t float_to_e8m0(float value) { return (uint8_t)(magnitude_bits(value) >> 23); }
+
 /* Element `index` of an array of fp32, fp16 or bf16. */
 PORTABLE float load_float(const void *data, int dtype, int64_t index) {
     if (dtype == DTYPE_F32) return ((const float *)data)[index];
@@ -140,6 +152,20 @@ PORTABLE void store_float(void *data, int dtype, int64_t index, float value) {
     if (dtype == DTYPE_F32) ((float *)data)[index] = value;
     else
         ((uint16_t *)data)[index] = dtype == DTYPE_F16 ? float_to_f16(value) : float_to_bf16(value);
+}
+
+/* The same for a weight's scales, which may also be bytes. */
+PORTABLE float load_scale(const void *data, int dtype, int64_t index) {
+    if (dtype_is_float(dtype)) return load_float(data, dtype, index);
+    uint8_t code = ((const uint8_t *)data)[index];
+    return dtype == DTYPE_E4M3 ? e4m3_to_float(code) : e8m0_to_float(code);
+}
+
+PORTABLE void store_scale(void *data, int dtype, int64_t index, float value) {
+    if (dtype_is_float(dtype)) store_float(data, dtype, index, value);
+    else
+        ((uint8_t *)data)[index] =
+            dtype == DTYPE_E4M3 ? float_to_e4m3(value) : float_to_e8m0(value);
 }
 
 /* The step between a dtype's subnormals, and its largest finite value. */

@@ -27,6 +27,7 @@ typedef struct weight_job {
     /* The job covers `rows` rows from `first_row`, a multiple of 128. `dense` holds those alone. */
     int64_t first_row, rows;
     view dense, codes, scales, zeros;
+    view row_scales;         /* a column, where there are two scales; TASK_CHOOSE_SCALES reads it */
     const float *importance; /* of each column, at most 1, for the search; NULL for all alike */
     const float *table;      /* for quantizing */
     uint64_t *fault;         /* lowered to row * cols + col of each faulty element */
@@ -39,6 +40,11 @@ typedef struct weight_job {
     weight_task task;
     int team; /* lanes that share an item: 1 on the CPU, a power of two up to 32 on the GPU */
 } weight_job;
+
+/* The second factor of a row's weights; 1 where there is none. */
+PORTABLE float plain_row_scale(const weight_job *job, int64_t row) {
+    return has_two_scales(&job->layout) ? view_float(&job->row_scales, row, 0) : 1.0F;
+}
 
 #define FAULT_SPAN 1024 /* columns in one item of TASK_FIND_FAULT */
 

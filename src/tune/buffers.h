@@ -16,6 +16,7 @@ enum {
     CODES,
     SCALES,
     ZEROS,
+    ROW_SCALES,
     TABLE,
     PERM,
     X,

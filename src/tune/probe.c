@@ -18,9 +18,13 @@ static nmm_status new_rows(probe *made, nmm_dtype dtype, int64_t rows, int64_t c
     return scratch_host(&made->memory, (size_t)(rows * a->row_stride * bits / 8), &a->data);
 }
 
-static void fill_floats(generator *g, const nmm_array *a, float low, float high) {
+static void fill_as(generator *g, const nmm_array *a, int dtype, float low, float high) {
     for (int64_t i = 0; i < a->rows * a->row_stride; i++)
-        store_float(a->data, (int)a->dtype, i, random_between(g, low, high));
+        store_scale(a->data, dtype, i, random_between(g, low, high));
+}
+
+static void fill_floats(generator *g, const nmm_array *a, float low, float high) {
+    fill_as(g, a, (int)a->dtype, low, high);
 }
 
 /* Each byte keeps the bits of `mask`. */
@@ -55,12 +59,18 @@ static nmm_status make_weight(probe *made, generator *g, const nmm_format *forma
                               const layout *l) {
     nmm_plain shapes = plain_shapes(format, l), *w = &made->weight;
     uint8_t code_mask = l->values == VALUES_E4M3 ? SMALL_E4M3 : (uint8_t)((1 << l->bits) - 1);
-    float largest = l->values == VALUES_UNIFORM ? (float)(1 << (l->bits - 1)) : 1;
+    float largest = l->values == VALUES_UNIFORM ? (float)(1 << (l->bits - 1))
+                    : l->is_e2m1                ? E2M1_MAX
+                                                : 1;
     w->byte_codes = 1;
     TRY(new_rows(made, NMM_U8, l->n, l->k, &w->codes));
     fill_bytes(g, &w->codes, code_mask);
     TRY(new_rows(made, format->scale_dtype, shapes.scales.rows, l->groups, &w->scales));
-    fill_floats(g, &w->scales, 0.5F / largest, 1 / largest);
+    fill_as(g, &w->scales, l->scale_dtype, 0.5F / largest, 1 / largest);
+    if (has_two_scales(l)) {
+        TRY(new_rows(made, NMM_F32, l->n, 1, &w->row_scales));
+        fill_floats(g, &w->row_scales, 0.5F, 1);
+    }
     if (l->has_zeros) {
         TRY(new_rows(made, NMM_U8, l->n, l->groups, &w->zeros));
         fill_bytes(g, &w->zeros, code_mask);

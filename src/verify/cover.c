@@ -52,7 +52,10 @@ static const char *const default_schemes[] = {"w4a8",
                                               "lut2x2-g64",
                                               "lut3x2-g256",
                                               "lut4x2",
-                                              "lut4x2-g128-h512"};
+                                              "lut4x2-g128-h512",
+                                              "mxfp4",
+                                              "nvfp4",
+                                              "nvfp4-h16"};
 
 typedef struct cover {
     nmm_context *device;
@@ -85,6 +88,12 @@ static int list_x_dtypes(const family *f, nmm_dtype only, nmm_dtype dtypes[MAX_X
 
 static nmm_dtype float_dtype(int turn) { return (nmm_dtype)(NMM_BF16 - turn % 3); }
 
+static nmm_dtype scale_dtype(const char *scheme, int turn) {
+    nmm_format format;
+    bool bytes = parse_scheme(scheme, &format) == NMM_OK && format.scale_dtype == NMM_U8;
+    return bytes ? NMM_U8 : float_dtype(turn);
+}
+
 /* Trial number `turn` of a scheme. Its dtypes step at different rates, so that their pairs vary. */
 static trial vary(const cover *c, const char *scheme, const family *f, int turn) {
     nmm_dtype x_dtypes[MAX_X_DTYPES], only = c->options->dtype;
@@ -93,7 +102,7 @@ static trial vary(const cover *c, const char *scheme, const family *f, int turn)
     trial t = {.scheme = scheme,
                .x_dtype = x_dtypes[step],
                .y_dtype = only ? only : float_dtype(step + cycle),
-               .scale_dtype = float_dtype(step + 2 * cycle + cycle / 3),
+               .scale_dtype = scale_dtype(scheme, step + 2 * cycle + cycle / 3),
                .flags = c->options->flags,
                .experts = c->options->experts,
                .seed = random_bits(&g)};
@@ -221,8 +230,9 @@ nmm_status plan_cover(nmm_context *device, const cover_options *options, trial_l
     if (!weights && !trials->count)
         return REFUSE("no config of these schemes matches \"%s\" on this device", options->config);
     for (int i = 0; i < count && weights; i++)
-        trials->items[trials->count++] = (trial){
-            .scheme = schemes[i], .scale_dtype = float_dtype(i), .seed = hash_text(schemes[i])};
+        trials->items[trials->count++] = (trial){.scheme = schemes[i],
+                                                 .scale_dtype = scale_dtype(schemes[i], i),
+                                                 .seed = hash_text(schemes[i])};
 
     if (!options->shards) return NMM_OK;
     int kept = 0;

@@ -60,7 +60,7 @@ static void read_w_factor(const ref_product *p, int64_t row, float *values, fact
     ref_code_values(w, row, values);
     for (int64_t start = 0; start < w->format.k; start += w->scale_cols) {
         f->scale = row_scales->data ? get_element(row_scales, 0, row) : ref_scale(w, row, start);
-        double scale = ref_is_integer(w) ? 1.0 : f->scale;
+        double scale = ref_is_integer(w) ? 1.0 : (double)f->scale * ref_row_scale(w, row);
         for (int64_t col = start; col < start + w->scale_cols && col < w->format.k; col++)
             f->values[col] = values[col] * scale;
     }

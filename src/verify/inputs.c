@@ -96,8 +96,12 @@ ref_weight random_weight(generator *g, const nmm_format *format, value_style sty
     else fill_integers(g, &w.plain.codes, 0, levels);
     float typical = w.kind == CODES_UNIFORM ? 2 / (float)levels
                     : w.kind == CODES_E4M3  ? 0x1p-4F
+                    : w.kind == CODES_E2M1  ? 0.25F
                                             : 1;
-    fill_scales(g, &w.plain.scales, typical, style);
+    for (int64_t band = 0; band < w.plain.scales.rows; band++)
+        for (int64_t group = 0; group < w.plain.scales.cols; group++)
+            ref_set_scale(&w, band, group, random_scale(g, typical, style));
+    fill_scales(g, &w.plain.row_scales, 1, style);
     if (format->has_zeros) fill_integers(g, &w.plain.zeros, 0, levels);
     if (w.plain.table.data) fill_table(g, &w, style);
     if (format->has_perm) shuffle(g, w.plain.perm.data, format->k);
@@ -121,9 +125,15 @@ void spread_ranges(generator *g, const ref_weight *w, nmm_dtype y_dtype) {
     bool narrow = w->format.scale_dtype == NMM_F16;
     int least = narrow ? -18 : -60, most = narrow ? 14 : 60;
     if (y_dtype == NMM_F16) most = (int)smaller(most, -of_table);
-    for (int64_t row = 0; row < w->plain.scales.rows; row++)
-        multiply_row(&w->plain.scales, row,
-                     least + (most - least) * (int)random_below(g, levels) / (levels - 1));
+    for (int64_t row = 0; row < w->plain.scales.rows; row++) {
+        int exponent = least + (most - least) * (int)random_below(g, levels) / (levels - 1);
+        bool by_row = w->plain.row_scales.data; /* and then the others go through all of e4m3 */
+        if (by_row) multiply_row(&w->plain.row_scales, row, exponent - 10);
+        for (int64_t group = 0; group < w->plain.scales.cols; group++) {
+            int own = by_row ? 10 - (int)(row + group % 3) % 19 : exponent;
+            ref_set_scale(w, row, group, ldexpf(ref_scale_at(w, row, group), own));
+        }
+    }
 }
 
 ref_product new_product(const ref_weight *w, const problem *checked, bool on_gpu) {

@@ -36,7 +36,7 @@ static void make_rows_odd(generator *g, const ref_product *p) {
 static bool nothing_rounds(const ref_product *p, value_style style) {
     const nmm_format *format = &p->weight->format;
     if (style != SMALL_INTEGERS) return style == IDENTITY_X;
-    if (has_fixed_table(format)) return false;
+    if (has_fixed_table(format) && p->weight->kind != CODES_E2M1) return false;
     if (!is_floating(p->x.dtype)) return true;
     return !format->hadamard && (!p->weight->x_codes || format->has_x_scale);
 }

@@ -4,7 +4,13 @@
 
 #include "verify/elements.h"
 
-typedef enum code_kind { CODES_UNIFORM, CODES_E4M3, CODES_TABLE, CODES_PAIRS } code_kind;
+typedef enum code_kind {
+    CODES_UNIFORM,
+    CODES_E4M3,
+    CODES_E2M1,
+    CODES_TABLE,
+    CODES_PAIRS
+} code_kind;
 
 typedef struct ref_weight {
     nmm_format format;
@@ -25,6 +31,11 @@ bool ref_is_integer(const ref_weight *w);
 /* Writes value(code) - zero for each column of a row. */
 void ref_code_values(const ref_weight *w, int64_t row, float *values);
 float ref_scale(const ref_weight *w, int64_t row, int64_t col);
+/* The second factor of nvfp4; 1 for the others. */
+float ref_row_scale(const ref_weight *w, int64_t row);
+/* These take a place in `scales`. The scale is rounded to nearest; an e8m0 one down. */
+float ref_scale_at(const ref_weight *w, int64_t band, int64_t group);
+void ref_set_scale(const ref_weight *w, int64_t band, int64_t group, float scale);
 /* Sets the codes, scales and zeros. The table and the permutation are already in place. */
 void ref_quantize(const ref_weight *w, const nmm_array *dense);
 void ref_dequantize(const ref_weight *w, const nmm_array *dense);

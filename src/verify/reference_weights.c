@@ -27,6 +27,8 @@ static const struct {
     [NMM_LUT2X2] = {2, CODES_PAIRS, NMM_DTYPE_NONE},
     [NMM_LUT3X2] = {3, CODES_PAIRS, NMM_DTYPE_NONE},
     [NMM_LUT4X2] = {4, CODES_PAIRS, NMM_DTYPE_NONE},
+    [NMM_MXFP4] = {4, CODES_E2M1, NMM_DTYPE_NONE},
+    [NMM_NVFP4] = {4, CODES_E2M1, NMM_DTYPE_NONE},
 };
 
 ref_weight ref_new_weight(const nmm_format *format) {
@@ -39,6 +41,8 @@ ref_weight ref_new_weight(const nmm_format *format) {
                     .scale_cols = format->group ? format->group : k,
                     .x_scale_span = k};
     if (format->family == NMM_FP8_B128) w.scale_rows = w.scale_cols = w.x_scale_span = 128;
+    if (w.kind == CODES_E2M1) w.scale_cols = format->family == NMM_MXFP4 ? 32 : 16;
+    if (format->family == NMM_NVFP4) w.plain.row_scales = new_array(NMM_F32, n, 1);
     int64_t groups = (k - 1) / w.scale_cols + 1, levels = 1 << w.bits;
     w.plain.byte_codes = 1;
     w.plain.codes = new_array(NMM_U8, n, k);
@@ -60,6 +64,23 @@ static int zero_point(const ref_weight *w, int64_t row, int64_t col) {
     return *element_address(&w->plain.zeros, row, col / w->scale_cols);
 }
 
+static float e2m1_value(int code) {
+    int exponent = code / 2 % 4;
+    float magnitude = ldexpf((float)(code % 2 + (exponent ? 2 : 0)), exponent ? exponent - 2 : -1);
+    return code < 8 ? magnitude : -magnitude;
+}
+
+/* A tie goes to the even code. */
+static uint8_t nearest_e2m1(float ratio) {
+    int code = 0;
+    while (code < 7) {
+        float middle = (e2m1_value(code) + e2m1_value(code + 1)) / 2;
+        if (fabsf(ratio) < middle || (fabsf(ratio) == middle && code % 2 == 0)) break;
+        code++;
+    }
+    return (uint8_t)(signbit(ratio) ? code + 8 : code);
+}
+
 void ref_code_values(const ref_weight *w, int64_t row, float *values) {
     const uint8_t *codes = element_address(&w->plain.codes, row, 0);
     const float *table = w->plain.table.data;
@@ -68,6 +89,7 @@ void ref_code_values(const ref_weight *w, int64_t row, float *values) {
         switch (w->kind) {
         case CODES_UNIFORM: values[col] = (float)(codes[col] - zero_point(w, row, col)); break;
         case CODES_E4M3: values[col] = decode_narrow(codes[col], NMM_E4M3); break;
+        case CODES_E2M1: values[col] = e2m1_value(codes[col]); break;
         case CODES_TABLE: values[col] = table[codes[col]]; break;
         case CODES_PAIRS: {
             int64_t even = col - col % 2;
@@ -78,8 +100,24 @@ void ref_code_values(const ref_weight *w, int64_t row, float *values) {
     }
 }
 
+float ref_scale_at(const ref_weight *w, int64_t band, int64_t group) {
+    float stored = get_element(&w->plain.scales, band, group);
+    if (w->format.family == NMM_MXFP4) return ldexpf(1, (int)stored - 127);
+    return w->format.family == NMM_NVFP4 ? decode_narrow((uint32_t)stored, NMM_E4M3) : stored;
+}
+
+void ref_set_scale(const ref_weight *w, int64_t band, int64_t group, float scale) {
+    if (w->format.family == NMM_MXFP4) scale = (float)ilogbf(fmaxf(scale, 0x1p-127F)) + 127;
+    if (w->format.family == NMM_NVFP4) scale = (float)encode_narrow(scale, NMM_E4M3);
+    set_element(&w->plain.scales, band, group, scale);
+}
+
 float ref_scale(const ref_weight *w, int64_t row, int64_t col) {
-    return get_element(&w->plain.scales, row / w->scale_rows, col / w->scale_cols);
+    return ref_scale_at(w, row / w->scale_rows, col / w->scale_cols);
+}
+
+float ref_row_scale(const ref_weight *w, int64_t row) {
+    return w->plain.row_scales.data ? get_element(&w->plain.row_scales, row, 0) : 1;
 }
 
 static float ratio_of(float value, float scale) { return scale == 0 ? 0 : value / scale; }
@@ -99,6 +137,19 @@ static float largest_value(const ref_weight *w) {
     return largest;
 }
 
+/* MXFP4 brings the largest weight to under 7. Subnormal e4m3 is rounded up. */
+static float fp4_scale(const ref_weight *w, int64_t row, float largest) {
+    if (w->format.family == NMM_MXFP4) return largest / 3.5F;
+    float scale = ratio_of(largest / 6, ref_row_scale(w, row));
+    return scale < 0x1p-6F ? ceilf(scale * 512) / 512 : scale;
+}
+
+static void choose_row_scale(const ref_weight *w, const float *values, int64_t row) {
+    float largest = 0;
+    for (int64_t col = 0; col < w->format.k; col++) largest = fmaxf(largest, fabsf(values[col]));
+    set_element(&w->plain.row_scales, row, 0, largest / (6 * 448));
+}
+
 static void choose_scale(const ref_weight *w, const float *dense, int64_t band, int64_t group) {
     int64_t n = w->format.n, k = w->format.k;
     float low = 0, high = 0;
@@ -109,6 +160,10 @@ static void choose_scale(const ref_weight *w, const float *dense, int64_t band, 
             if (value < low) low = value;
             if (value > high) high = value;
         }
+    }
+    if (w->kind == CODES_E2M1) {
+        ref_set_scale(w, band, group, fp4_scale(w, band, fmaxf(-low, high)));
+        return;
     }
     float scale = w->format.has_zeros ? (high - low) / (float)((1 << w->bits) - 1)
                                       : fmaxf(fabsf(low), high) / largest_value(w);
@@ -151,10 +206,12 @@ static void nearest_pair(const ref_weight *w, const float *values, float scale, 
 static void choose_codes(const ref_weight *w, const float *values, int64_t row) {
     uint8_t *codes = element_address(&w->plain.codes, row, 0);
     for (int64_t col = 0; col < w->format.k; col++) {
-        float scale = ref_scale(w, row, col), ratio = ratio_of(values[col], scale);
+        float scale = ref_scale(w, row, col) * ref_row_scale(w, row),
+              ratio = ratio_of(values[col], scale);
         if (w->kind == CODES_UNIFORM)
             codes[col] = (uint8_t)clamp_code(w, rintf(ratio) + (float)zero_point(w, row, col));
         else if (w->kind == CODES_E4M3) codes[col] = (uint8_t)encode_narrow(ratio, NMM_E4M3);
+        else if (w->kind == CODES_E2M1) codes[col] = nearest_e2m1(ratio);
         else if (w->kind == CODES_TABLE) codes[col] = nearest_entry(w, ratio);
         else if (col % 2 == 0)
             nearest_pair(w, values + col, scale, col + 1 == w->format.k, codes + col);
@@ -165,6 +222,8 @@ void ref_quantize(const ref_weight *w, const nmm_array *dense) {
     int64_t n = w->format.n, k = w->format.k;
     float *values = temporary((size_t)(n * k), sizeof *values);
     for (int64_t row = 0; row < n; row++) ref_change_basis(w, dense, row, values + row * k);
+    for (int64_t row = 0; row < w->plain.row_scales.rows; row++)
+        choose_row_scale(w, values + row * k, row);
     for (int64_t band = 0; band < w->plain.scales.rows; band++)
         for (int64_t group = 0; group < w->plain.scales.cols; group++)
             choose_scale(w, values, band, group);
@@ -177,7 +236,8 @@ void ref_dequantize(const ref_weight *w, const nmm_array *dense) {
     float *values = temporary((size_t)k, sizeof *values);
     for (int64_t row = 0; row < w->format.n; row++) {
         ref_code_values(w, row, values);
-        for (int64_t col = 0; col < k; col++) values[col] *= ref_scale(w, row, col);
+        for (int64_t col = 0; col < k; col++)
+            values[col] = values[col] * ref_scale(w, row, col) * ref_row_scale(w, row);
         ref_rotate(values, k, w->format.hadamard);
         for (int64_t col = 0; col < k; col++)
             set_element(dense, row, perm ? perm[col] : col, values[col]);

@@ -44,6 +44,7 @@ static nmm_plain each_member(weight_test *t, const nmm_plain *host,
                        .table = place(t, &host->table),
                        .perm = place(t, &host->perm),
                        .x_scale = place(t, &host->x_scale),
+                       .row_scales = place(t, &host->row_scales),
                        .byte_codes = host->byte_codes};
 }
 
@@ -55,10 +56,13 @@ static nmm_status expect_unpacks_to(weight_test *t, const nmm_weight *weight,
     const struct {
         const char *name;
         const nmm_array *got, *expected;
-    } members[] = {
-        {"scales", &got.scales, &expected->scales}, {"zeros", &got.zeros, &expected->zeros},
-        {"codes", &got.codes, &expected->codes},    {"table", &got.table, &expected->table},
-        {"perm", &got.perm, &expected->perm},       {"x_scale", &got.x_scale, &expected->x_scale}};
+    } members[] = {{"scales", &got.scales, &expected->scales},
+                   {"zeros", &got.zeros, &expected->zeros},
+                   {"codes", &got.codes, &expected->codes},
+                   {"table", &got.table, &expected->table},
+                   {"perm", &got.perm, &expected->perm},
+                   {"x_scale", &got.x_scale, &expected->x_scale},
+                   {"row_scales", &got.row_scales, &expected->row_scales}};
     for (int i = 0; i < COUNT_OF(members); i++) {
         char what[NMM_NAME_BYTES];
         snprintf(what, sizeof what, "after %s, %s", after, members[i].name);
@@ -197,6 +201,7 @@ static nmm_status test_concat(weight_test *t) {
         ref_weight part = t->w;
         part.format.n = cuts[i + 1] - cuts[i];
         keep_rows(&part.plain.codes, cuts[i], cuts[i + 1]);
+        keep_rows(&part.plain.row_scales, cuts[i], cuts[i + 1]);
         keep_rows(&part.plain.zeros, cuts[i], cuts[i + 1]);
         keep_rows(&part.plain.scales, cuts[i] / band, ceil_div(cuts[i + 1], band));
         nmm_array packed;

@@ -62,6 +62,7 @@ static nmm_status concat(scratch *s, const nmm_weight *parts, int64_t count,
         unpack.codes = from_row(pack.codes, row);
         unpack.scales = from_row(pack.scales, scale_row(&l, row));
         unpack.zeros = from_row(pack.zeros, row);
+        unpack.row_scales = from_row(pack.row_scales, row);
         TRY(run_job(s, &unpack));
     }
     TRY(run_job(s, &pack));

@@ -14,7 +14,10 @@ static nmm_status take_members(nmm_context *context, const nmm_plain *plain, nmm
     TRY(check_member(context, "codes", &plain->codes, &shapes.codes, output, &job->codes));
     TRY(check_member(context, "scales", &plain->scales, &shapes.scales, output, &job->scales));
     TRY(check_member(context, "zeros", &plain->zeros, &shapes.zeros, output, &job->zeros));
+    TRY(check_member(context, "row_scales", &plain->row_scales, &shapes.row_scales, output,
+                     &job->row_scales));
     view packed = packed_view(job->packed, &job->layout);
+    TRY(check_apart("row_scales", &job->row_scales, "weight", &packed));
     TRY(check_apart("codes", &job->codes, "weight", &packed));
     TRY(check_apart("scales", &job->scales, "weight", &packed));
     return check_apart("zeros", &job->zeros, "weight", &packed);
@@ -31,6 +34,7 @@ static nmm_status check_values(scratch *s, const weight_job *job) {
         TRY(check_bytes_below(s, "codes", &job->codes, 0xFF, 1 << l->bits, too_large));
     if (l->bits < 8 && l->has_zeros)
         TRY(check_bytes_below(s, "zeros", &job->zeros, 0xFF, 1 << l->bits, too_large));
+    if (has_two_scales(l)) TRY(check_finite(s, "row_scales", &job->row_scales));
     return check_scales(s, l, "scales", &job->scales);
 }
 
@@ -108,5 +112,6 @@ nmm_status nmm_unpack(nmm_context *context, const nmm_weight *weight, const nmm_
         if (to[i].data) TRY(copy_view(context, &to[i], &from, stream));
     }
     scratch s = {.context = context, .stream = stream};
-    return job.codes.data || job.scales.data || job.zeros.data ? run_job(&s, &job) : NMM_OK;
+    bool wanted = job.codes.data || job.scales.data || job.zeros.data || job.row_scales.data;
+    return wanted ? run_job(&s, &job) : NMM_OK;
 }

@@ -125,6 +125,18 @@ static bool find_borders(const layout *l, const trailer *t, float *borders) {
     return true;
 }
 
+/* Brings each row's largest weight to the product of the largest code and the largest scale. */
+static nmm_status choose_row_scales(scratch *s, weight_job job, const quantizer *q, view slab) {
+    layout *l = &job.layout;
+    l->group = job.search = 0;
+    l->groups = 1;
+    l->scale_dtype = DTYPE_F32;
+    job.table_magnitude *= E4M3_MAX;
+    job.scales = job.row_scales;
+    TRY(run_in_basis(s, job, q->to_basis, slab));
+    return check_chosen_scales(s, l, q, &job.scales);
+}
+
 static nmm_status quantize(scratch *s, const nmm_array *dense, const nmm_quantize_options *options,
                            const nmm_weight *weight) {
     layout l;
@@ -148,6 +160,7 @@ static nmm_status quantize(scratch *s, const nmm_array *dense, const nmm_quantiz
     TRY(borrow_scales(s, &job));
     TRY(borrow_slab(s, &l, &q.to_basis, &slab));
 
+    if (has_two_scales(&l)) TRY(choose_row_scales(s, job, &q, slab));
     TRY(run_in_basis(s, job, q.to_basis, slab));
     TRY(check_chosen_scales(s, &l, &q, &job.scales));
     job.task = TASK_PACK;

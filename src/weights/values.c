@@ -67,6 +67,10 @@ static float scale_limit(const layout *l) {
 }
 
 nmm_status check_scales(scratch *s, const layout *l, const char *name, const view *scales) {
+    if (l->scale_dtype == DTYPE_E4M3)
+        return check_bytes_below(s, name, scales, 0xFF, 0x7F, "that is negative or NaN in e4m3");
+    if (l->scale_dtype == DTYPE_E8M0)
+        return check_bytes_below(s, name, scales, 0xFF, 0xFF, "that is NaN in e8m0");
     float limit = scale_limit(l);
     if (!is_finite(limit)) return check_finite(s, name, scales);
     char rule[128];
@@ -101,6 +105,12 @@ static nmm_status check_small_scales(scratch *s, const quantizer *q, const view 
 nmm_status check_chosen_scales(scratch *s, const layout *l, const quantizer *q,
                                const view *scales) {
     element e;
+    if (has_byte_scales(l)) { /* which hold any finite weights */
+        TRY(find_first(s, scales, (bit_range){UINT8_MAX, UINT8_MAX, UINT8_MAX}, &e));
+        if (e.row < 0) return NMM_OK;
+        TRY(check_finite(s, "dense", &q->dense));
+        return REFUSE("dense: row %" PRId64 " is not finite once it is rotated", e.row);
+    }
     TRY(find_first(s, scales, magnitudes_from(scale_limit(l)), &e));
     if (e.row < 0) return check_small_scales(s, q, scales);
     TRY(check_finite(s, "dense", &q->dense));

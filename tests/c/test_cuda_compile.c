@@ -43,6 +43,8 @@ static const example examples[] = {
     {"w4a16-g128", NMM_BF16, NMM_BF16, NMM_BF16, 0, 128},
     {"lut4-g64", NMM_F16, NMM_F16, NMM_F16, 0, 8},
     {"w4a16-g128", NMM_BF16, NMM_BF16, NMM_BF16, NMM_SILU | NMM_GATED, 128},
+    {"mxfp4", NMM_F16, NMM_F16, NMM_U8, 0, 0},
+    {"nvfp4", NMM_BF16, NMM_BF16, NMM_U8, 0, 0},
     {"w8a8", NMM_I8, NMM_F16, NMM_F32, NMM_GELU | NMM_WITH_RESIDUAL, 0},
 };
 

@@ -83,10 +83,10 @@ def test_tuning_and_preparing_take_them(device):
 def test_what_does_not_fit_is_refused_by_name(device, tracked):
     x = torch.randn(3, K, device=device, requires_grad=tracked)
     even, odd = (make_weight("w4a8", n, K, device) for n in (64, 65))
-    with pytest.raises(ValueError, match="^gated: N is 65"):
+    with pytest.raises(ValueError, match=r"^gated: N is 65"):
         nm.linear(x, odd, gated=True)
     for unknown in ("swish", functional.silu, ""):
-        with pytest.raises(ValueError, match="^activation is .*relu, relu2, silu"):
+        with pytest.raises(ValueError, match=r"^activation is .*relu, relu2, silu"):
             nm.linear(x, even, activation=unknown)
     with pytest.raises(ValueError, match=r"^residual .* must be \(3, 32\)"):
         nm.linear(x, even, gated=True, residual=torch.zeros(3, 64, device=device))

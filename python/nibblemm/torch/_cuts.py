@@ -25,7 +25,7 @@ def take_rows(w: Weight, rows: Tensor) -> Weight:
         raise ValueError(f"its rows are cut inside a block of scales of {block}")
     plain = byte_members(w)
     plain["codes"] = plain["codes"][rows]
-    for name in plain.keys() & {"scales", "zeros"}:
+    for name in plain.keys() & {"scales", "zeros", "row_scales"}:
         plain[name] = plain[name][scale_rows]
     return Weight.from_codes(scheme=w.scheme, **plain)
 
@@ -45,7 +45,7 @@ def take_columns(w: Weight, rank: int, ranks: int) -> tuple[Weight, Tensor | Non
     """A rank's share of K. If the permutation crosses a cut, on any rank, the share multiplies
     columns from all over X, and the second result lists them."""
     fmt = w._format
-    group = _SCALE_BLOCK if "-b128" in fmt.scheme else fmt.group
+    group = fmt.group
     units = {"a group": group, "a Hadamard block": fmt.hadamard, "a pair": 2 * ("x2" in fmt.scheme)}
     part = share("K", fmt.k, rank, ranks, units)
     plain = byte_members(w)

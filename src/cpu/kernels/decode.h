@@ -9,26 +9,29 @@
 /* What a kernel is specialized for. It is always a constant, so that tests of it cost nothing. */
 typedef struct coding {
     int values, order;
-    bool bytes; /* 8-bit codes; all narrower ones are read as nibbles */
+    bool bytes;  /* 8-bit codes; all narrower ones are read as nibbles */
+    bool halves; /* each half of a chunk has its own scale; their steps come by turns */
 } coding;
 
 // clang-format off
 /* Applies a macro to the name and the members of every coding that a format can have. */
 #define EACH_CODING(apply) \
-    apply(int4, VALUES_UNIFORM, ORDER_BYTES, false) \
-    apply(int8, VALUES_UNIFORM, ORDER_BYTES, true) \
-    apply(uniform4, VALUES_UNIFORM, ORDER_HALVES, false) \
-    apply(uniform8, VALUES_UNIFORM, ORDER_HALVES, true) \
-    apply(fp8, VALUES_E4M3, ORDER_BYTES, true) \
-    apply(fp8a16, VALUES_E4M3, ORDER_HALVES, true) \
-    apply(table, VALUES_TABLE, ORDER_PAIRS, false) \
-    apply(pairs, VALUES_PAIRS, ORDER_PAIRS, false)
+    apply(int4, VALUES_UNIFORM, ORDER_BYTES, false, false) \
+    apply(int8, VALUES_UNIFORM, ORDER_BYTES, true, false) \
+    apply(uniform4, VALUES_UNIFORM, ORDER_HALVES, false, false) \
+    apply(uniform8, VALUES_UNIFORM, ORDER_HALVES, true, false) \
+    apply(fp8, VALUES_E4M3, ORDER_BYTES, true, false) \
+    apply(fp8a16, VALUES_E4M3, ORDER_HALVES, true, false) \
+    apply(table, VALUES_TABLE, ORDER_PAIRS, false, false) \
+    apply(halves, VALUES_TABLE, ORDER_PAIRS, false, true) \
+    apply(pairs, VALUES_PAIRS, ORDER_PAIRS, false, false)
 // clang-format on
 
 PORTABLE bool is_integer(coding c) { return c.values == VALUES_UNIFORM && c.order == ORDER_BYTES; }
 
 PORTABLE bool is_coded(coding c, const layout *l) {
-    return c.values == l->values && c.order == l->order && c.bytes == (l->bits == 8);
+    return c.values == l->values && c.order == l->order && c.bytes == (l->bits == 8) &&
+           c.halves == (l->block_groups > BLOCK_CHUNKS);
 }
 
 /* A narrow dot product takes 8-bit weights as two planes: their low nibbles, then the high ones. */
@@ -46,6 +49,7 @@ PORTABLE int part_steps(coding c) { return chunk_steps(c) / chunk_cells(c) / 4 /
 PORTABLE int step_of(coding c, int cell, int word, int part, int i) {
     if (is_integer(c)) return c.bytes ? 4 * cell + word + i * plane_steps(true) : word + 4 * i;
     if (c.bytes) return 16 * cell + byte_column(c.order, word, i);
+    if (c.halves) i = i / 2 + i % 2 * 2;
     return nibble_column(c.order, word, c.values == VALUES_TABLE ? 2 * i + part : 4 * part + i);
 }
 
@@ -54,9 +58,10 @@ PORTABLE int integer_excess(const layout *l) {
     return l->bits == 8 && SIGNED_DOT ? 0 : 1 << (l->bits - 1);
 }
 
-/* The chunks of a block that share their scales. */
+/* The chunks of a block that share their scales. With halves, a "group" is one chunk. */
 PORTABLE int group_chunks(const layout *l) {
-    return l->group && l->group < BLOCK_COLS ? l->group / CHUNK_COLS : BLOCK_CHUNKS;
+    return l->group && l->group < BLOCK_COLS ? (l->group + CHUNK_COLS - 1) / CHUNK_COLS
+                                             : BLOCK_CHUNKS;
 }
 
 PORTABLE int chunk_group(const layout *l, int chunk) { return chunk >> group_chunks(l) / 2; }
@@ -127,10 +132,27 @@ PORTABLE floats load_zeros(const layout *l, const uint8_t *block, int group, int
     return to_floats(load_u8(block + l->zeros_in_block + (int64_t)group * BLOCK_ROWS + first_row));
 }
 
+/* Read as if normal, a subnormal code gives f where its value is 2f - 2^-6. That is less than f
+ * for just those codes. No fp32 subnormal arises. */
+PORTABLE floats e4m3_value(words word, int i) {
+    words top = word << (24 - 8 * i);
+    floats as_normal = (floats)(((top >> 4) & 0x07F00000U) + (120U << 23));
+    floats as_subnormal = multiply_add(as_normal, splat(2.0F), splat(-0x1p-6F));
+    return (floats)((words)lesser_lanes(as_normal, as_subnormal) | (top & 0x80000000U));
+}
+
 /* The group scales of a vector of rows, or ones where scales go by row. */
-PORTABLE floats load_scales(const layout *l, const uint8_t *block, int group, int first_row) {
+PORTABLE floats load_scales(coding c, const layout *l, const uint8_t *block, int group, int half,
+                            int first_row) {
     if (!l->group) return splat(1.0F);
     const uint8_t *scales = block + l->scales_in_block;
+    if (c.values == VALUES_TABLE && (c.halves || has_byte_scales(l))) {
+        if (c.halves) group = 2 * group + half;
+        words four = load_words(scales + slot_in_block(DTYPE_U8, group & -4, first_row));
+        if (c.halves) return e4m3_value(four, group % 4);
+        words exponent = (four >> 8 * (group % 4) & 255) << 23;
+        return (floats)(exponent | ((words)(exponent == 0) & 1U << 22));
+    }
     if (l->scale_rows > 1) return splat(load_float(scales, l->scale_dtype, 0));
     return load_floats(scales, l->scale_dtype, group * BLOCK_ROWS + first_row);
 }
@@ -146,15 +168,6 @@ PORTABLE void uniform_values(coding c, words word, int part, floats zeros, float
         uint32_t base = (uint32_t)(127 + 23 - bit) << 23, mask = base | ((1U << width) - 1) << bit;
         values[i] = (floats)(half & mask) - (zeros + bits_float(base));
     }
-}
-
-/* Read as if normal, a subnormal code gives f where its value is 2f - 2^-6. That is less than f
- * for just those codes. No fp32 subnormal arises. */
-PORTABLE floats e4m3_value(words word, int i) {
-    words top = word << (24 - 8 * i);
-    floats as_normal = (floats)(((top >> 4) & 0x07F00000U) + (120U << 23));
-    floats as_subnormal = multiply_add(as_normal, splat(2.0F), splat(-0x1p-6F));
-    return (floats)((words)lesser_lanes(as_normal, as_subnormal) | (top & 0x80000000U));
 }
 
 PORTABLE void pair_values(const decoder *d, words word, int part, floats values[4]) {
@@ -177,7 +190,7 @@ PORTABLE void decode_part(coding c, const decoder *d, words word, int part, floa
     else if (c.values == VALUES_E4M3)
         EACH(i, 4) values[i] = e4m3_value(word, i);
     else uniform_values(c, word, part, zeros, values);
-    EACH(i, 4) steps[i] = (words)values[i];
+    EACH(i, 4) steps[i] = (words)values[c.halves ? i / 2 + i % 2 * 2 : i];
 }
 
 PORTABLE words multiply_step(bool integer, words sums, words step, words x) {

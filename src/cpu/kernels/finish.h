@@ -17,7 +17,7 @@ ROUTINE void finish_tile(const product *p, tile t, const words *sums) {
     int64_t first_n = t.row_block * BLOCK_ROWS;
     int count = (int)smaller(BLOCK_ROWS, l->n - first_n);
     float scales[BLOCK_ROWS] = {0}, bias[BLOCK_ROWS] = {0}, y[BLOCK_ROWS];
-    if (!l->group) read_floats(&p->by_role[NMM_ROW_SCALES], 0, first_n, count, scales);
+    if (l->has_row_scales) read_floats(&p->by_role[NMM_ROW_SCALES], 0, first_n, count, scales);
     const view *biases = &p->by_role[NMM_BIAS];
     if (biases->data) read_floats(biases, 0, first_n, count, bias);
     const view *residuals = &p->by_role[NMM_RESIDUAL];
@@ -32,7 +32,7 @@ ROUTINE void finish_tile(const product *p, tile t, const words *sums) {
         ACROSS(v, BLOCK_VECTORS) {
             words sum = sums[sum_index(t.rows, row, v)];
             floats value = (exact ? to_floats(sum + correction) : (floats)sum) * p->x_scales[m];
-            if (!l->group) value *= (floats)load_words(&scales[(int64_t)v * LANES]);
+            if (l->has_row_scales) value *= (floats)load_words(&scales[(int64_t)v * LANES]);
             if (biases->data) value += (floats)load_words(&bias[(int64_t)v * LANES]);
             if (residuals->data) value += (floats)load_words(&y[(int64_t)v * LANES]);
             /* Which of two NaNs an instruction passes on depends on the kernel. */

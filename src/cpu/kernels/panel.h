@@ -9,14 +9,15 @@
 typedef struct panel {
     /* Floats include their group's scale, unless the order is fixed. Others have it apart. */
     words steps[MAX_PANEL_STEPS][PANEL_VECTORS];
-    floats scales[MAX_PANEL_STEPS / (CHUNK_COLS / 4)][PANEL_VECTORS]; /* by chunk */
+    floats scales[MAX_PANEL_STEPS / (CHUNK_COLS / 4)]
+                 [PANEL_VECTORS]; /* by chunk; floats by chunk and chain */
     int chunks;
 } panel;
 
 /* Writes one vector of each of a chunk's steps, among those of its block. `run` is the chunks of a
  * group under a fixed order, and otherwise 0. */
 PORTABLE void decode_steps(coding c, const decoder *d, const uint8_t *cells, int chunk, int run,
-                           floats zeros, floats scales, words *to) {
+                           floats zeros, const floats scales[2], words *to) {
     int taken = 0;
     EACH(cell, chunk_cells(c)) {
         words loaded[4], steps[4];
@@ -28,7 +29,7 @@ PORTABLE void decode_steps(coding c, const decoder *d, const uint8_t *cells, int
                     int64_t step = run ? chained_step(run, chunk, taken++)
                                        : chunk * chunk_steps(c) + step_of(c, cell, word, part, i);
                     to[step * PANEL_VECTORS] =
-                        is_integer(c) || run ? steps[i] : (words)((floats)steps[i] * scales);
+                        is_integer(c) || run ? steps[i] : (words)((floats)steps[i] * scales[i % 2]);
                 }
             }
     }
@@ -47,9 +48,12 @@ PORTABLE void decode_panel(coding c, const product *p, const uint8_t *block, int
             const uint8_t *cells = find_cells(c, &d, block, first_row, buffer);
             KEEP_ROLLED for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
                 int group = chunk_group(&l, chunk);
-                floats scales = load_scales(&l, block, group, first_row);
-                floats zeros = load_zeros(&l, block, group, first_row);
-                if (is_integer(c) || run) out->scales[first + chunk][v] = scales;
+                floats scales[2], zeros = load_zeros(&l, block, group, first_row);
+                EACH(half, 2) {
+                    scales[half] = load_scales(c, &l, block, group, half, first_row);
+                    if (run) out->scales[ORDER_CHAINS * (first + chunk) + half][v] = scales[half];
+                }
+                if (is_integer(c)) out->scales[first + chunk][v] = scales[0];
                 words *to = &out->steps[first * chunk_steps(c)][v];
                 if (run) decode_steps(c, &d, cells, chunk, run, zeros, scales, to);
                 else decode_steps(c, &d, cells, chunk, 0, zeros, scales, to);

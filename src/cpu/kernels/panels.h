@@ -60,8 +60,8 @@ PORTABLE void add_run(arithmetic a, int rows, const panel *w, strips x, uint64_t
         EACH(v, PANEL_VECTORS) {
             words *sum = &sums[row][v];
             if (a.fixed_order) {
-                *sum =
-                    (words)multiply_add((floats)partial[row][v], w->scales[chunk][v], (floats)*sum);
+                floats scale = w->scales[ORDER_CHAINS * chunk + plane][v];
+                *sum = (words)multiply_add((floats)partial[row][v], scale, (floats)*sum);
             } else if (!a.integer) {
                 *sum = (words)((floats)*sum + (floats)partial[row][v]);
             } else if (!a.grouped) {

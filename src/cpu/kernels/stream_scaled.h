@@ -46,16 +46,18 @@ PORTABLE void stream_floats(coding c, int rows, int chains, bool fixed_order, co
             EACH(i, MAX_CHAINS) partial[row][i] = (words){0};
         KEEP_ROLLED for (int i = 0; i < group_chunks(l); i++)
             stream_chunk(c, rows, chains, d, cells, chunk++, zeros, x, partial);
-        floats scales = load_scales(l, block, group, first_row);
+        floats scales[2];
+        EACH(half, 2) scales[half] = load_scales(c, l, block, group, half, first_row);
         EACH(row, rows) {
             floats sum = (floats)partial[row][0];
             EACH(i, chains - 1) {
                 floats next = (floats)partial[row][i + 1];
-                if (fixed_order)
-                    totals[row] = (words)multiply_add(sum, scales, (floats)totals[row]);
-                sum = fixed_order ? next : sum + next;
+                bool apart = fixed_order || c.halves;
+                if (apart)
+                    totals[row] = (words)multiply_add(sum, scales[i % 2], (floats)totals[row]);
+                sum = apart ? next : sum + next;
             }
-            totals[row] = (words)multiply_add(sum, scales, (floats)totals[row]);
+            totals[row] = (words)multiply_add(sum, scales[1], (floats)totals[row]);
         }
     }
 }
@@ -71,7 +73,7 @@ PORTABLE void stream_integers(coding c, int rows, int chains, const layout *l, c
             EACH(i, MAX_CHAINS) partial[row][i] = (words){0};
         KEEP_ROLLED for (int i = 0; i < run; i++)
             stream_chunk(c, rows, chains, d, cells, chunk + i, (floats){0}, x, partial);
-        floats scales = load_scales(l, block, chunk_group(l, chunk), first_row);
+        floats scales = load_scales(c, l, block, chunk_group(l, chunk), 0, first_row);
         EACH(row, rows) {
             words sum = broadcast(&((const integer_strip *)x)[row].corrections[chunk]);
             EACH(i, chains) sum += widen_sums(partial[row][i], 1);

@@ -57,7 +57,7 @@ static void pack_block_row(const weight_job *job, const reordering *r, int64_t r
     uint8_t codes[BLOCK_COLS] = {0}, flip = (uint8_t)stored_flip(l);
     float weights[BLOCK_COLS];
     bool encodes = !job->codes.data;
-    if (first_col == 0) pack_max_scale_exponent(job, row);
+    if (first_col == 0) pack_row_terms(job, row);
     if (columns && encodes)
         read_padded(&job->dense, row - job->first_row, first_col, l->k, weights);
     if (columns && !encodes) read_plain_block(job, row, first_col, codes);

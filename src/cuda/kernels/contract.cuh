@@ -27,7 +27,7 @@ REQUIRE(ARCH >= 80);
  *   BITS             of a code
  *   VALUES           what a code stands for: one of VALUES_*
  *   HAS_ZEROS        each scale has a stored zero point
- *   W_SCALE_DTYPE    of its scales
+ *   W_SCALE_DTYPE    of its scales; under e4m3 ones, each row also has one in fp32
  *   W_SCALE_ROWS     rows of W that share a scale
  *   BLOCK_GROUPS     scales along a row of a block; 0 if a whole row of W has one
  *   SCALES_IN_BLOCK  the offset of a block's scales
@@ -37,8 +37,9 @@ REQUIRE(ARCH >= 80);
 REQUIRE(BITS == 2 || BITS == 3 || BITS == 4 || BITS == 8);
 REQUIRE(VALUES >= VALUES_UNIFORM && VALUES <= VALUES_PAIRS);
 REQUIRE(IS_FLAG(HAS_ZEROS) && (!HAS_ZEROS || VALUES == VALUES_UNIFORM));
-REQUIRE(IS_FLOAT(W_SCALE_DTYPE) && (W_SCALE_ROWS == 1 || W_SCALE_ROWS == SCALE_BLOCK));
-REQUIRE(BLOCK_GROUPS == 0 || BLOCK_CHUNKS % (BLOCK_GROUPS ? BLOCK_GROUPS : 1) == 0);
+REQUIRE(IS_FLOAT(W_SCALE_DTYPE) || (VALUES == VALUES_TABLE && BLOCK_GROUPS % 4 == 0));
+REQUIRE(W_SCALE_ROWS == 1 || W_SCALE_ROWS == SCALE_BLOCK);
+REQUIRE(BLOCK_GROUPS == 0 || 2 * BLOCK_CHUNKS % (BLOCK_GROUPS ? BLOCK_GROUPS : 1) == 0);
 REQUIRE(SCALES_IN_BLOCK == BITS * CELL_STRIDE && SCALES_IN_BLOCK <= ZEROS_IN_BLOCK);
 REQUIRE(ZEROS_IN_BLOCK <= BLOCK_BYTES && BLOCK_BYTES % 16 == 0); /* as a bulk copy needs */
 REQUIRE(IS_FLAG(TABLE_BY_EXPERT) && (!TABLE_BY_EXPERT || VALUES >= VALUES_TABLE));
@@ -53,8 +54,9 @@ REQUIRE(IS_FLAG(TABLE_BY_EXPERT) && (!TABLE_BY_EXPERT || VALUES >= VALUES_TABLE)
  *   X_SCALE_IN_EPILOGUE  X is codes with a scale a row, which multiplies the total
  *   X_SCALE_IN_SUM       X is codes with a scale for each block of K, which a feeder brings */
 REQUIRE((MMA_IS_16_BIT || MMA_IS_INTEGER || MMA_DTYPE == DTYPE_E4M3) && IS_FLOAT(Y_DTYPE));
-REQUIRE(W_SCALE_IN_EPILOGUE + W_SCALE_IN_OPERAND + W_SCALE_IN_SUM == 1);
-REQUIRE(W_SCALE_IN_EPILOGUE == (BLOCK_GROUPS == 0));
+REQUIRE(W_SCALE_IN_OPERAND + W_SCALE_IN_SUM == (BLOCK_GROUPS > 0));
+REQUIRE(W_SCALE_IN_EPILOGUE == (BLOCK_GROUPS == 0 || SCALES_ARE_E4M3));
+REQUIRE(BLOCK_GROUPS <= BLOCK_CHUNKS || (W_SCALE_IN_OPERAND && VALUES == VALUES_TABLE));
 REQUIRE(X_SCALE_IN_EPILOGUE + X_SCALE_IN_SUM <= 1 && (QUANTIZES_X || MMA_IS_16_BIT));
 REQUIRE(!W_SCALE_IN_OPERAND || !QUANTIZES_X);
 /* sum_scaled.cuh multiplies X's scales by one of W's, for all of a warp's adjacent strips. */
@@ -153,7 +155,7 @@ REQUIRE(GATE != 0);
 
 /*   TASK         a weight_task
  *   DENSE_DTYPE  of the job's dense matrix
- *   BITS, VALUES and ORDER are the layout's; a search for faults has none, and gets zeros
+ *   BITS, VALUES, ORDER and IS_E2M1 are the layout's; a search for faults has none, and gets zeros
  *   THREADS      of a CTA */
 REQUIRE(TASK >= 0 && TASK < WEIGHT_TASKS && DENSE_DTYPE <= DTYPE_I32);
 REQUIRE(BITS <= 8 && VALUES <= VALUES_PAIRS && ORDER <= ORDER_PAIRS && THREADS % 32 == 0);

@@ -24,8 +24,8 @@ typedef struct chunk_codes {
 #define EXPONENT_BIAS (MMA_DTYPE == DTYPE_F16 ? 15 : 127)
 #define SIGN_BITS 0x80008000U
 
-/* Scales multiply fp16 operands. They may have to be narrowed for that. */
-#define SCALES_F16_OPERAND (W_SCALE_IN_OPERAND && MMA_DTYPE == DTYPE_F16)
+/* Scales that may leave fp16's range multiply such operands. They may have to be narrowed too. */
+#define SCALES_F16_OPERAND (W_SCALE_IN_OPERAND && MMA_DTYPE == DTYPE_F16 && !SCALES_ARE_E4M3)
 #define SCALES_TO_F16 (SCALES_F16_OPERAND && W_SCALE_DTYPE != DTYPE_F16)
 
 /* A table and its scales share fp16's exponents about evenly. */

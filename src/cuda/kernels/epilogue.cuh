@@ -18,8 +18,8 @@ INLINE requested_column request_column(const product_arguments &p, tile t, int n
     n = min(n, p.n - 1);
     requested_column c = {};
     if (W_SCALE_IN_EPILOGUE)
-        c.scale = request_float(t.weight.row_scales + n * (dtype_bits(W_SCALE_DTYPE) / 8U),
-                                W_SCALE_DTYPE);
+        c.scale = request_float(t.weight.row_scales + n * (dtype_bits(ROW_SCALE_DTYPE) / 8U),
+                                ROW_SCALE_DTYPE);
     if (p.by_role[ROLE_BIAS].data) c.bias = request_element(p.by_role[ROLE_BIAS], t.expert, n);
     return c;
 }
@@ -27,7 +27,7 @@ INLINE requested_column request_column(const product_arguments &p, tile t, int n
 /* Adding -0 changes no value, not even a zero's sign. */
 INLINE column_terms receive_column(const product_arguments &p, requested_column c, float unlift) {
     float bias = receive_float(c.bias, p.by_role[ROLE_BIAS].dtype);
-    return {unlift, receive_float(c.scale, W_SCALE_DTYPE),
+    return {unlift, receive_float(c.scale, ROW_SCALE_DTYPE),
             p.by_role[ROLE_BIAS].data ? bias : -0.0F};
 }
 

@@ -23,35 +23,57 @@ typedef struct block_operands {
     uint32_t weights; /* the block of the warp's first strip */
     lane_places lane;
     uint32_t x_scales;
-    uint32_t scales[STRIPS][BLOCK_CHUNKS]; /* of each group, as chunk_codes takes them */
+    uint32_t scales[STRIPS][2 * BLOCK_CHUNKS]; /* of each group, as chunk_codes takes them */
 } block_operands;
 
 INLINE uint32_t strip_block(const block_operands &b, int strip) {
     return b.weights + strip * STAGE_BLOCKS * BLOCK_BYTES;
 }
 
-/* Where the block keeps the scale and the zero of a chunk of the thread's row `row`, 0 or 1. */
-INLINE int thread_slot(const block_operands &b, int chunk, int row) {
-    if (W_SCALE_ROWS > 1) return 0;
-    return chunk * BLOCK_GROUPS / BLOCK_CHUNKS * BLOCK_ROWS + b.lane.row + 8 * row;
+INLINE int group_of(int chunk, int half_chunk = 0) {
+    return (2 * chunk + half_chunk) * BLOCK_GROUPS / (2 * BLOCK_CHUNKS);
 }
 
-INLINE float block_scale(const block_operands &b, int strip, int chunk, int row) {
-    return load_float(shared + strip_block(b, strip) + SCALES_IN_BLOCK, W_SCALE_DTYPE,
-                      thread_slot(b, chunk, row));
+/* Where the block keeps the scale and the zero of a group of the thread's row `row`, 0 or 1. */
+INLINE int thread_slot(const block_operands &b, int group, int row) {
+    return W_SCALE_ROWS > 1 ? 0 : slot_in_block(W_SCALE_DTYPE, group, b.lane.row + 8 * row);
 }
 
-INLINE uint32_t scales_of_rows(const block_operands &b, int strip, int chunk, uint32_t lifts) {
+INLINE const uint8_t *block_scales(const block_operands &b, int strip) {
+    return shared + strip_block(b, strip) + SCALES_IN_BLOCK;
+}
+
+INLINE float block_scale(const block_operands &b, int strip, int group, int row) {
+    return load_scale(block_scales(b, strip), W_SCALE_DTYPE, thread_slot(b, group, row));
+}
+
+/* Of both rows: e8m0 as bf16, or e4m3 as table_factor() expects. Four groups share two loads. */
+INLINE uint32_t byte_scales_of_rows(const block_operands &b, int strip, int group) {
+    uint32_t fours[2];
+    EACH(row, 2)
+        fours[row] = *(const uint32_t *)(block_scales(b, strip) + thread_slot(b, group & -4, row));
+    uint32_t twos = pick_bytes(fours[0], fours[1], group & 2 ? 0x7632 : 0x5410);
+    int place = SCALES_ARE_E4M3 ? MANTISSA_BITS - 3 : 7;
+    uint32_t pair =
+        (group % 2 ? twos >> (8 - place) : twos << place) & in_both_halves(0xFF << place);
+    return SCALES_ARE_E4M3 ? pair : larger_bf16_pairs(pair, in_both_halves(1 << 6)); /* 2^-127 */
+}
+
+INLINE uint32_t scales_of_rows(const block_operands &b, int strip, int group, uint32_t lifts) {
     uint32_t pair;
     if (W_SCALE_DTYPE == MMA_DTYPE) {
-        const uint16_t *scales =
-            (const uint16_t *)(shared + strip_block(b, strip) + SCALES_IN_BLOCK);
+        const uint16_t *scales = (const uint16_t *)block_scales(b, strip);
         pair =
-            pick_bytes(scales[thread_slot(b, chunk, 0)], scales[thread_slot(b, chunk, 1)], 0x5410);
+            pick_bytes(scales[thread_slot(b, group, 0)], scales[thread_slot(b, group, 1)], 0x5410);
+    } else if (!IS_FLOAT(W_SCALE_DTYPE)) {
+        pair = byte_scales_of_rows(b, strip, group);
+        if (!SCALES_TO_F16) return pair;
+        pair = multiply_pairs(DTYPE_BF16, pair, lifts);
+        return round_pair(MMA_DTYPE, bits_float(pair << 16), bits_float(pair & 0xFFFF0000U));
     } else {
         float scales[2];
         EACH(row, 2) {
-            scales[row] = block_scale(b, strip, chunk, row);
+            scales[row] = block_scale(b, strip, group, row);
             if (SCALES_TO_F16) scales[row] *= bf16_to_float(lifts >> 16 * row);
         }
         pair = round_pair(MMA_DTYPE, scales[0], scales[1]);
@@ -61,10 +83,8 @@ INLINE uint32_t scales_of_rows(const block_operands &b, int strip, int chunk, ui
 
 INLINE void load_weight_scales(block_operands &b, const tile_lifts &lifts) {
     EACH(strip, STRIPS)
-        EACH(group, W_SCALE_IN_OPERAND ? BLOCK_GROUPS : 0) {
-            b.scales[strip][group] = scales_of_rows(b, strip, group * BLOCK_CHUNKS / BLOCK_GROUPS,
-                                                    lifts.of_scales[strip]);
-        }
+        EACH(group, W_SCALE_IN_OPERAND ? BLOCK_GROUPS : 0)
+            b.scales[strip][group] = scales_of_rows(b, strip, group, lifts.of_scales[strip]);
 }
 
 /* codes[chunk][row], for the two chunks of half a block. */
@@ -83,9 +103,9 @@ INLINE void load_codes(const block_operands &b, int strip, int half, chunk_codes
             else if (BITS == 4 || half == 0) c = {{words[chunk][row]}};
             else if (chunk == 0) c = {{words[2][row]}};
             else c = {{gather_spare_bits(words[0][row], words[1][row], words[2][row])}};
-            uint32_t zero_at = ZEROS_IN_BLOCK + thread_slot(b, 2 * half + chunk, row);
+            uint32_t zero_at = ZEROS_IN_BLOCK + thread_slot(b, group_of(2 * half + chunk), row);
             c.zero = HAS_ZEROS ? shared[strip_block(b, strip) + zero_at] : 1 << (BITS - 1);
-            c.scales = b.scales[strip][(2 * half + chunk) * BLOCK_GROUPS / BLOCK_CHUNKS];
+            c.scales = b.scales[strip][group_of(2 * half + chunk)];
             c.row = row;
         }
 }
@@ -102,9 +122,9 @@ INLINE void decode_half(const decoder &d, const block_operands &b, int strip, in
         EACH(row, 2) {
             uint32_t values[CHUNK_REGISTERS];
             decode_chunk(d, codes[chunk][row], values);
-            if (W_SCALE_IN_OPERAND && !W_SCALE_IN_DECODER) {
-                uint32_t scale = repeat_half(codes[chunk][row].scales, row);
-                EACH(i, CHUNK_REGISTERS) values[i] = multiply_pairs(MMA_DTYPE, values[i], scale);
+            EACH(i, W_SCALE_IN_OPERAND && !W_SCALE_IN_DECODER ? CHUNK_REGISTERS : 0) {
+                uint32_t scales = b.scales[strip][group_of(2 * half + chunk, i / 2)];
+                values[i] = multiply_pairs(MMA_DTYPE, values[i], repeat_half(scales, row));
             }
             EACH(i, CHUNK_REGISTERS) {
                 int in_row = chunk * CHUNK_REGISTERS + i;

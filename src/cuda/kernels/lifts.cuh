@@ -17,7 +17,7 @@
 
 #define HAS_TABLE (VALUES == VALUES_TABLE || VALUES == VALUES_PAIRS)
 #define TABLE_FLOATS (VALUES == VALUES_PAIRS ? 2 << 2 * BITS : 1 << BITS)
-#define LIFTS_TABLE (HAS_TABLE && MMA_DTYPE == DTYPE_F16)
+#define LIFTS_TABLE (HAS_TABLE && MMA_DTYPE == DTYPE_F16 && !SCALES_ARE_E4M3)
 #define LIFTS_SCALES (SCALES_F16_OPERAND || W_SCALE_IN_DECODER)
 
 /* Lifts are held as pairs: in fp16 for scales that stay fp16, and else in bf16. */
@@ -45,6 +45,11 @@ INLINE int table_lift(const float *table) {
         largest = max(largest, magnitude_bits(table[(32 * i + lane_id()) % TABLE_FLOATS]));
     int lift = LIFTED_TABLE_EXPONENT - ((int)(team_max(largest, 32) >> 23) - 127);
     return beyond_slack(min(lift, 126), TABLE_SLACK);
+}
+
+/* e4m3 scales are only shifted into the MMA's dtype, and the table makes up for its larger bias. */
+INLINE float table_factor(int lift) {
+    return power_of_two(SCALES_ARE_E4M3 ? EXPONENT_BIAS - 7 : lift);
 }
 
 INLINE uint32_t request_max_scale_exponent(const product_arguments &p, weight_pointers w, int n) {

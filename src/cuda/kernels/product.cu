@@ -125,7 +125,7 @@ INLINE void run_consumer(const product_arguments &p, warp_coord warp) {
     tile first = tile_at(p, w);
     requested_lifts next = request_lifts(p, first, warp);
     int lift_of_table = table_lift(first.weight.table), expert_of_table = first.expert;
-    decoder d = make_decoder(first.weight.table, power_of_two(lift_of_table));
+    decoder d = make_decoder(first.weight.table, table_factor(lift_of_table));
     lane_places lane = places_of(warp);
     cursor c = {};
     for (; has_tile(p, w); w = after) {
@@ -133,7 +133,7 @@ INLINE void run_consumer(const product_arguments &p, warp_coord warp) {
         if (TABLE_BY_EXPERT && t.expert != expert_of_table) {
             sync_consumers(); /* others may still read the last one */
             lift_of_table = table_lift(t.weight.table), expert_of_table = t.expert;
-            d = make_decoder(t.weight.table, power_of_two(lift_of_table));
+            d = make_decoder(t.weight.table, table_factor(lift_of_table));
         }
         requested_terms terms = request_terms(p, t, warp);
         tile_lifts lifts = receive_lifts(lift_of_table, next);

@@ -72,6 +72,11 @@ INLINE uint32_t fma_pairs(int dtype, uint32_t a, uint32_t b, uint32_t c) {
     return d;
 }
 
+INLINE uint32_t larger_bf16_pairs(uint32_t a, uint32_t b) {
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
 INLINE uint32_t multiply_pairs(int dtype, uint32_t a, uint32_t b) {
 #if ARCH >= 90
     uint32_t d;

@@ -21,7 +21,8 @@ typedef struct partial_scales {
 
 INLINE partial_scales read_scales(const block_operands &b, int strip, int chunk) {
     partial_scales s = {};
-    EACH(row, 2) s.of_weights[row] = W_SCALE_IN_SUM ? block_scale(b, strip, chunk, row) : 1.0F;
+    EACH(row, 2)
+        s.of_weights[row] = W_SCALE_IN_SUM ? block_scale(b, strip, group_of(chunk), row) : 1.0F;
     EACH(j, X_SCALE_IN_SUM ? STRIP_ACC_FRAGMENTS : 0) {
         float2 of_x = ((const float2 *)(shared + b.x_scales))[4 * j + lane_id() % 4];
         s.of_rows[j] = {of_x.x * s.of_weights[0], of_x.y * s.of_weights[0]};
