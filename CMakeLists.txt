@@ -14,7 +14,8 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # Exact results need each multiply and add rounded as written.
-add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
+                    -ffp-contract=off -fno-math-errno -fno-trapping-math
                     $<$<BOOL:${NIBBLEMM_WERROR}>:-Werror>)
 
 include(cmake/sanitize.cmake)

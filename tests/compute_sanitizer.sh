@@ -8,11 +8,14 @@ jobs=${3:-$(nproc)}
 
 # Each row is one trial: a name, the code, a scheme, a pattern of configs, and which of the trials
 # that `check` makes of those. For a scheme that quantizes X, the first has codes and the second bf16.
+# Any further words are options of `check`.
 any_card='
 async-parts      sm_80 w4a16-g128-zp  async-m8-*-g1x2-*-k2     1
 async-int4       sm_80 w4a4-h64       async-m64-*-k1           3
 async-table      sm_80 lut4x2-g64     async-m16-*-k1           1
 async-e4m3       sm_80 fp8-b128       async-m32-*-k1           2
+async-experts    sm_80 nvfp4          async-m16-n128-*-k1      1 --experts 5 --gated --shape 70x128x2880
+weights-fp4      sm_80 nvfp4          weights                  1
 weights          sm_80 w3a16-g64-zp   weights                  1'
 hopper='
 mma-groups       sm_90 nf4-g128       mma-m8-*-g1x4-*-k1       1
@@ -23,6 +26,8 @@ wgmma-cluster    sm_90 w4a16-h4096    wgmma-m64-*-k2           1
 wgmma-sheets     sm_90 w8a8           wgmma-m128-*-g2x1-*-k1   2
 wgmma-copies     sm_90 w4a8           wgmma-m80-*-k1           1
 wgmma-tall       sm_90 w4a8           wgmma-m256-*             2
+mma-experts      sm_90 lut4-g64       mma-m8-n128-*-k2         1 --experts 7 --gated --shape 20x256x2880
+wgmma-experts    sm_90 mxfp4          wgmma-m128-n256-*-k1*    1 --experts 5 --gated --silu --shape 400x384x2880
 wgmma-scaled     sm_90 fp8-b128       wgmma-m1??-*-k1          2'
 kinds=$any_card
 if "$command" info | grep -q sm_90a; then kinds+=$hopper; fi
@@ -43,7 +48,7 @@ run() {
     # shellcheck disable=SC2086
     ${SANITIZER_PREFIX:-} compute-sanitizer --tool "$tool" --print-limit 200 --show-backtrace device \
         "$command" check --device cuda --arch "$arch" --scheme "$scheme" --config "$pattern" \
-        --shard "$trial/100000" "${shapes[@]}" --no-margins --timeout 0 >"$log" 2>&1 &&
+        --shard "$trial/100000" "${shapes[@]}" "${@:7}" --no-margins --timeout 0 >"$log" 2>&1 &&
         is_clean "$log" || verdict=FAILED
     echo "$verdict $tool $name"
     [ $verdict = passed ]

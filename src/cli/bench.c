@@ -71,7 +71,7 @@ static nmm_status time_dense_layer(bench *b, shape layer) {
 static nmm_status bench_layer(bench *b, int first) {
     const settings *s = b->settings;
     shape layer = s->shapes.items[first];
-    if (b->baseline && time_dense_layer(b, layer) != NMM_OK)
+    if (b->baseline && !layer.experts && time_dense_layer(b, layer) != NMM_OK)
         printf("no dense baseline for this layer: %s\n", nmm_last_error());
     bench_item *items = b->items;
     for (int scheme = 0; scheme < s->scheme_count; scheme++, items += s->shapes.count) {
@@ -127,7 +127,6 @@ static nmm_status list_swept_best(const settings *s, nmm_context *device, const 
 static nmm_status run_on(settings *s, nmm_context *device, table *out) {
     sweep_rows swept = {0};
     if (s->best_of && s->config) return REFUSE("give --best-of or --config, not both");
-    if (s->best_of && s->experts) return REFUSE("--best-of: a sweep holds no stacks");
     if (s->best_of) TRY(load_sweep(s->best_of, &swept));
     fill_defaults(s, device);
     int count = s->scheme_count * s->shapes.count;
@@ -147,7 +146,7 @@ static nmm_status run_on(settings *s, nmm_context *device, table *out) {
         item->floor = floor_microseconds(&device->device, &item->problem);
     }
     TRY(precompile(s, device, b.items, count));
-    bool wants_baseline = !(s->given & FLAG_NO_BASELINE) && !s->experts;
+    bool wants_baseline = !(s->given & FLAG_NO_BASELINE) && count_stacks(s) < s->shapes.count;
     if (wants_baseline) b.baseline = open_baseline(device);
     printf("checking and timing %d products, in %s; dense baseline: ", count, dtype_name(s->dtype));
     if (b.baseline)

@@ -55,8 +55,11 @@ static nmm_status add_variants(const settings *s, nmm_context *device, const ben
         TRY(plan_once(device, &p, name, plan_flags(s)));
         TRY(use_weight(device, p.format, s->dtype));
     }
-    moe_job no_rows = {.x.dtype = (int)s->dtype};
-    return s->experts ? device->backend->run_moe_step(device, &no_rows, MOE_GATHER, NULL) : NMM_OK;
+    for (int dtype = NMM_F32; dtype <= NMM_BF16 && item->size.experts; dtype++) {
+        moe_job no_rows = {.x.dtype = (int)s->dtype, .weights.dtype = dtype};
+        TRY(device->backend->run_moe_step(device, &no_rows, MOE_GATHER, NULL));
+    }
+    return NMM_OK;
 }
 
 static nmm_status compile_all(settings *s, nmm_context *device) {
@@ -81,7 +84,11 @@ static nmm_status compile_all(settings *s, nmm_context *device) {
     for (const bench_item *item = items; item < items + count; item++)
         for (int i = 0; i < item->configs.count; i++)
             TRY(plan_once(device, &item->problem, item->configs.items[i].name, plan_flags(s)));
-    for (int i = 0; i < count; i += s->shapes.count) TRY(add_variants(s, device, &items[i]));
+    for (int i = 0; i < count; i++) {
+        bool is_new_kind =
+            i % s->shapes.count == 0 || !items[i].size.experts != !items[i - 1].size.experts;
+        if (is_new_kind) TRY(add_variants(s, device, &items[i]));
+    }
     return NMM_OK;
 }
 

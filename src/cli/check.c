@@ -63,7 +63,7 @@ static nmm_status check(settings *s, nmm_context *device, table *out) {
                              .config = s->config,
                              .dtype = s->dtype,
                              .flags = plan_flags(s),
-                             .experts = s->experts,
+                             .experts = s->experts ? s->experts : count_stacks(s) > 0,
                              .all = s->given & FLAG_ALL,
                              .shard = s->shard,
                              .shards = s->shards};

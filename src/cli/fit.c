@@ -32,6 +32,7 @@ static void append_stem(text *path, const tree *t) {
         append(path, "%c%s", tolower((unsigned char)*c), isalnum((unsigned char)c[1]) ? "" : "-");
     }
     append(path, "%s-%s", t->arch, t->schemes[0]);
+    if (t->of_stacks) append(path, "-stacks");
     for (int i = 0; feature_at(i); i++)
         if (t->flags & feature_at(i)->flag) append(path, "-%s", feature_at(i)->tag);
 }

@@ -45,7 +45,9 @@ static bool has_aligned_rows(const nmm_problem *p) {
 /* Of the shape, kernels depend only on the variant and on whether X's rows are aligned. */
 static void add_job(compile_list *list, compile_job job) {
     for (const compile_job *old = list->jobs; old < list->jobs + list->count; old++) {
-        if (old->scheme == job.scheme && old->problem.x_dtype == job.problem.x_dtype &&
+        if (old->scheme == job.scheme &&
+            !old->problem.format.experts == !job.problem.format.experts &&
+            old->problem.x_dtype == job.problem.x_dtype &&
             old->problem.format.hadamard == job.problem.format.hadamard && old->options.config &&
             has_aligned_rows(&old->problem) == has_aligned_rows(&job.problem) &&
             old->variant == job.variant && !strcmp(old->options.config, job.options.config))

@@ -31,10 +31,19 @@ void fill_defaults(settings *s, const nmm_context *device) {
         memcpy(s->schemes, schemes, sizeof schemes);
         s->scheme_count = COUNT_OF(schemes);
     }
-    add_sample(&s->shapes, s->sample, s->seed, is_gpu(device));
+    if (s->experts) add_stack_sample(&s->shapes, s->sample, s->seed, is_gpu(device), s->experts);
+    else add_sample(&s->shapes, s->sample, s->seed, is_gpu(device));
     if (!s->shapes.count)
         for (int64_t m = 1; m <= 256; m *= 16) add_shape(&s->shapes, (shape){m, 4096, 4096});
+    for (shape *size = s->shapes.items; size < s->shapes.items + s->shapes.count; size++)
+        if (!size->experts) size->experts = s->experts;
     if (!s->dtype) s->dtype = is_gpu(device) ? NMM_BF16 : NMM_F32;
+}
+
+int count_stacks(const settings *s) {
+    int count = 0;
+    for (int i = 0; i < s->shapes.count; i++) count += s->experts || s->shapes.items[i].experts;
+    return count;
 }
 
 uint32_t plan_flags(const settings *s) { return s->operation.flags; }
@@ -45,6 +54,6 @@ nmm_status problem_at(const settings *s, const char *scheme, shape size, nmm_pro
     /* Models come in 16 bits, and so do their group scales. */
     nmm_dtype dense_dtype = s->dtype == NMM_F16 ? NMM_F16 : NMM_BF16;
     TRY(nmm_format_parse(scheme, size.n, size.k, dense_dtype, &wanted->format));
-    wanted->format.experts = s->experts;
+    wanted->format.experts = (int32_t)size.experts;
     return NMM_OK;
 }

@@ -15,6 +15,8 @@ nmm_status run_report(settings *s, const column *columns, int column_count, repo
 /* Gives bench and plan the schemes, shapes and dtype that were not named. */
 void fill_defaults(settings *s, const nmm_context *device);
 uint32_t plan_flags(const settings *s);
+/* Among the shapes. */
+int count_stacks(const settings *s);
 /* The problem of one scheme at one shape, with floating-point X. */
 nmm_status problem_at(const settings *s, const char *scheme, shape size, nmm_problem *wanted);
 

@@ -72,6 +72,8 @@ static nmm_status measure_items(sweep *w, contest *c) {
 
 static nmm_status sweep_on(sweep *w, nmm_context *device) {
     fill_defaults(w->settings, device);
+    if (count_stacks(w->settings) % w->settings->shapes.count)
+        return REFUSE("some shapes are stacks of experts, and some are not; sweep them apart");
     TRY(log_open(&w->log, w->settings, device));
     TRY(list_items(w, device));
     printf("%d products to measure; %d are in the file already\n", w->count, w->resumed);
@@ -107,5 +109,5 @@ const command sweep_command = {
         "--seconds limits the whole run, compiling included. --config takes a pattern such as\n"
         "'wgmma-*', or '!*-k4' for all others. Give each --shard a file of its own.\n",
     .flags = SHARED_FLAGS | FLAG_SAMPLE | FLAG_SEED | FLAG_SHARD | FLAG_SECONDS | FLAG_FEATURES |
-             FLAG_TIMEOUT,
+             FLAG_TIMEOUT | FLAG_EXPERTS,
     .run = run_sweep};

@@ -19,7 +19,8 @@ static nmm_status cannot_write(const sweep_log *log) {
 static void describe_setup(const settings *s, nmm_context *device, sweep_setup *setup) {
     nmm_device_info info = {0};
     device->backend->describe(device, &info);
-    *setup = (sweep_setup){.processors = info.processors, .flags = plan_flags(s)};
+    *setup = (sweep_setup){
+        .processors = info.processors, .flags = plan_flags(s), .of_stacks = count_stacks(s) > 0};
     for (char *c = info.model; (c = strpbrk(c, ",\"\r\n"));) *c = ' ';
     fields trimmed = {0};
     add_field(&trimmed, info.model, info.model + strlen(info.model), " \t");
@@ -41,8 +42,9 @@ static nmm_status read_earlier(sweep_log *log, const char *text, size_t bytes) {
         if (memcmp(s, &log->setup, sizeof *s) != 0)
             return REFUSE(
                 "%s holds a sweep of another setup (%s, %s, %d processors, kernels %s, %s, "
-                "flags %u); name another file",
-                log->path, s->model, s->arch, s->processors, s->kernels, s->dtype, s->flags);
+                "flags %u%s); name another file",
+                log->path, s->model, s->arch, s->processors, s->kernels, s->dtype, s->flags,
+                s->of_stacks ? ", stacks" : "");
     }
     bytes = whole_sweep_bytes(text, bytes);
     if (ftruncate(fileno(log->file), (off_t)bytes) != 0) return cannot_write(log);

@@ -68,6 +68,7 @@ typedef struct operands {
     const uint8_t *weight;
     view x, y;
     view by_role[ROLES];    /* with no data where it is absent */
+    bool knows_routing;     /* `ends` is older than the kernel before this product */
     bool leaves_rest;       /* rows that no expert has are never read, and so need no zeros */
     const gate_terms *gate; /* NULL, except in a mixture of experts */
     uint8_t *workspace;

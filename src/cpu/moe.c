@@ -24,7 +24,7 @@ static void run_row(void *argument, int64_t row, int worker) {
     (void)worker;
     const step_run *r = argument;
     for (int col = 0; col < r->job->y.cols; col += 8) {
-        if (r->step == MOE_GATHER) gather_octet(r->job, (int)row, r->job->pick_rows[row], col);
+        if (r->step == MOE_GATHER) gather_octet(r->job, (int)row, col);
         else combine_octet(r->job, (int)row, col);
     }
 }
@@ -32,5 +32,5 @@ static void run_row(void *argument, int64_t row, int worker) {
 nmm_status cpu_run_moe_step(nmm_context *context, const moe_job *job, moe_step step, void *stream) {
     (void)stream;
     if (step == MOE_GATHER) route(job);
-    return cpu_run_on_rows(context, moe_step_output(job, step), run_row, &(step_run){job, step});
+    return cpu_run_on_rows(context, &job->y, run_row, &(step_run){job, step});
 }

@@ -50,28 +50,29 @@ static const tiling fixed_order_tilings[] = {
     {PATH_AMPERE, 32, 1, 1, 1, 2, 2},
 };
 
-/* For a gate, which two strips can apply themselves. */
-static const tiling gated_tilings[] = {
-    {PATH_MMA, 16, 2, 1, 2, 2, 2},    {PATH_MMA, 16, 2, 1, 4, 1, 2},
-    {PATH_WGMMA, 8, 2, 1, 2, 2, 4},   {PATH_WGMMA, 8, 2, 1, 4, 1, 2},
-    {PATH_WGMMA, 16, 2, 1, 1, 3, 2},  {PATH_WGMMA, 16, 2, 1, 2, 1, 2},
-    {PATH_WGMMA, 16, 2, 1, 3, 1, 2},  {PATH_WGMMA, 32, 2, 1, 1, 2, 2},
-    {PATH_WGMMA, 32, 2, 1, 2, 1, 2},  {PATH_WGMMA, 32, 2, 1, 3, 1, 2},
-    {PATH_WGMMA, 48, 2, 1, 2, 1, 2},  {PATH_WGMMA, 48, 2, 2, 1, 1, 1},
-    {PATH_WGMMA, 64, 2, 1, 2, 1, 2},  {PATH_WGMMA, 64, 2, 2, 1, 1, 2},
-    {PATH_WGMMA, 64, 2, 3, 1, 1, 1},  {PATH_WGMMA, 96, 2, 2, 1, 1, 1},
-    {PATH_WGMMA, 144, 2, 2, 1, 1, 1},
+/* For a gate, which two strips can apply themselves, and for a stack, whose tiles are many. */
+static const tiling two_strip_tilings[] = {
+    {PATH_MMA, 16, 2, 1, 2, 2, 2},   {PATH_MMA, 16, 2, 1, 4, 1, 2},
+    {PATH_WGMMA, 8, 2, 1, 2, 2, 4},  {PATH_WGMMA, 8, 2, 1, 4, 1, 2},
+    {PATH_WGMMA, 16, 2, 1, 1, 3, 2}, {PATH_WGMMA, 16, 2, 1, 2, 1, 2},
+    {PATH_WGMMA, 16, 2, 1, 3, 1, 2}, {PATH_WGMMA, 32, 2, 1, 1, 2, 2},
+    {PATH_WGMMA, 32, 2, 1, 2, 1, 2}, {PATH_WGMMA, 32, 2, 1, 3, 1, 2},
+    {PATH_WGMMA, 48, 2, 1, 2, 1, 2}, {PATH_WGMMA, 48, 2, 2, 1, 1, 1},
+    {PATH_WGMMA, 64, 2, 1, 2, 1, 2}, {PATH_WGMMA, 64, 2, 2, 1, 1, 2},
+    {PATH_WGMMA, 64, 2, 3, 1, 1, 1}, {PATH_WGMMA, 96, 2, 2, 1, 1, 1},
+    {PATH_WGMMA, 64, 2, 1, 1, 2, 1},
 };
 
-#define FIRST_GATED_ROW (COUNT_OF(tilings) + COUNT_OF(fixed_order_tilings))
+#define FIRST_TWO_STRIP_ROW (COUNT_OF(tilings) + COUNT_OF(fixed_order_tilings))
 
 static const tiling *tiling_at(int row) {
-    if (row >= FIRST_GATED_ROW) return &gated_tilings[row - FIRST_GATED_ROW];
+    if (row >= FIRST_TWO_STRIP_ROW) return &two_strip_tilings[row - FIRST_TWO_STRIP_ROW];
     return row < COUNT_OF(tilings) ? &tilings[row] : &fixed_order_tilings[row - COUNT_OF(tilings)];
 }
 
 static bool row_applies(const problem *p, int row) {
-    if (row >= FIRST_GATED_ROW) return operation_has(p->operation, NMM_GATED);
+    if (row >= FIRST_TWO_STRIP_ROW)
+        return p->layout.experts || operation_has(p->operation, NMM_GATED);
     return row < COUNT_OF(tilings) || has_fixed_order(p);
 }
 
@@ -90,10 +91,13 @@ static bool suits(const target *t, const problem *p, const geometry *g) {
     int64_t m = workload_of(p).m, tile_m = g->tiling.m, m_tiles = ceil_div(m, tile_m);
     int64_t tiles = typical_tiles(p, g);
     bool crowded = tiles * g->split_k > 4 * (int64_t)t->sms;
+    if (p->layout.experts) crowded = tiles * g->split_k > 2 * (int64_t)t->sms;
     if (g->split_k > 1 && (crowded || p->layout.col_blocks < g->split_k * (int64_t)g->stage_blocks))
         return false;
     if (tile_m >= 2 * larger(m, 8)) return false;
     if (m_tiles == 1 || tile_m >= 128) return true;
+    /* Most experts have far fewer rows than `m`. */
+    if (p->layout.experts) return m_tiles == 2 || tile_m >= 96 || (tile_m >= 64 && !is_hopper(t));
     /* Short tiles decode each weight more often, which pays only where tall ones are too few. */
     return tile_m >= 64 ? !crowded || !is_hopper(t) : tiles <= 2 * (int64_t)t->sms && m_tiles <= 10;
 }
@@ -125,7 +129,7 @@ static void add_config(const target *t, const problem *p, int row, int split_k, 
 void list_target_configs(const target *t, const problem *p, config_list *list) {
     const layout *l = &p->layout;
     list->count = 0;
-    for (int row = 0; row < FIRST_GATED_ROW + COUNT_OF(gated_tilings); row++) {
+    for (int row = 0; row < FIRST_TWO_STRIP_ROW + COUNT_OF(two_strip_tilings); row++) {
         const tiling *s = tiling_at(row);
         if (!row_applies(p, row) || !path_applies(t, p, s->path)) continue;
         /* Up to 8 entries, registers always win. With 16, only where they make room for a tile. */
@@ -163,7 +167,9 @@ static double estimate_cycles(const target *t, const problem *p, const geometry 
     double tile = block * (double)ceil_div(l->col_blocks, g->split_k) + 4.0 * s->m * g->tile_blocks;
     /* A launch, and the sums' way to memory and back. */
     double gate = g->gates_apart ? 3000 + (double)p->m * (double)l->n * 0.7 / t->sms : 0;
-    return (double)waves * tile + (g->split_k > 1 ? 1500 : 0) + gate;
+    /* Between two tiles a CTA waits, unless others share its SM. */
+    tile += 1200.0 / (double)smaller(waves, s->ctas);
+    return (double)waves * tile + 1500.0 * (g->split_k - 1) + gate;
 }
 
 int cheapest_config(const target *t, const problem *p, const config_list *list) {

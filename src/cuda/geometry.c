@@ -9,7 +9,8 @@
 #define WORKING_REGISTERS 24 /* addresses and counters */
 #define DECODER_REGISTERS 4
 #define TURN_REGISTERS 4
-#define ROUTING_REGISTERS 6 /* a tile's expert and rows, which no index gives cheaply */
+#define ROUTING_REGISTERS 6  /* a tile's expert and rows, which no index gives cheaply */
+#define EPILOGUE_REGISTERS 2 /* for a residual or an activation */
 #define FEWEST_STAGES 2
 #define THREADS_PER_SM 1536 /* what every card has */
 
@@ -49,6 +50,14 @@ static writer_part writer_for(const problem *p, const geometry *g) {
 
 static bool feeds_scales(const layout *l) { return l->x_group != 0; }
 
+/* An expert's last tile has any number of rows. Code for several numbers takes all the registers
+ * that two warpgroups can have, or the assembler serializes the MMAs. */
+static bool shortens_tiles(const problem *p, const geometry *g) {
+    const tiling *s = &g->tiling;
+    return p->layout.experts && s->path == PATH_WGMMA && s->m >= 64 && s->ctas == 1 &&
+           s->warpgroups_n == 2 && s->warpgroups_k == 1 && !g->scales_sums && g->split_k == 1;
+}
+
 static int registers_needed(const problem *p, const geometry *g) {
     const tiling *s = &g->tiling;
     const layout *l = &p->layout;
@@ -70,7 +79,9 @@ static int registers_needed(const problem *p, const geometry *g) {
     if (turns && s->warpgroups_k > 1)
         turns += s->m / 4; /* loads of the join and of the turn overlap */
     int routing = l->experts ? ROUTING_REGISTERS : 0;
-    return sums + decoding + side_values + table + block_scales + turns + routing +
+    int epilogue =
+        operation_has(p->operation, NMM_WITH_RESIDUAL | ACTIVATION_FLAGS) ? EPILOGUE_REGISTERS : 0;
+    return epilogue + sums + decoding + side_values + table + block_scales + turns + routing +
            WORKING_REGISTERS;
 }
 
@@ -94,8 +105,9 @@ static bool fit_threads(const problem *p, geometry *g) {
     if (!has_room_for_threads(g)) return false;
     int warpgroups = s->warpgroups_n * s->warpgroups_k, own = registers_for(g->threads, s->ctas);
     bool may_lend = s->path == PATH_WGMMA && warpgroups > 1 && s->ctas == 1;
-    if (!may_lend || needed <= smaller(own - SPARE_REGISTERS, MOST_UNLENT_REGISTERS))
-        return needed <= own;
+    bool has_enough =
+        needed <= smaller(own - SPARE_REGISTERS, MOST_UNLENT_REGISTERS) && !shortens_tiles(p, g);
+    if (!may_lend || has_enough) return needed <= own;
     /* The helpers become a whole warpgroup, which hands the consumers what it can spare. */
     g->threads = consumers + WARPGROUP_THREADS;
     int pool = (warpgroups + 1) * registers_for(g->threads, 1);
@@ -175,6 +187,7 @@ bool fit_geometry(const target *t, const problem *whole, tiling shape, int split
     /* A lone warpgroup cannot scale its sums behind another's MMAs, so two stay together. */
     g->variable_tile_n =
         shape.warpgroups_n > (g->scales_sums && p->layout.group ? 2 : 1) && split_k == 1;
+    g->row_step = shortens_tiles(p, g) ? (int)round_up(larger(shape.m / 4, 32), 16) : shape.m;
     g->tile_blocks = shape.warpgroups_n * shape.strips;
     g->defers_release = shape.path == PATH_WGMMA && defers_release(&p->layout, g);
     if (!fit_threads(p, g)) return false;

@@ -42,7 +42,7 @@ typedef struct geometry {
     bool variable_tile_n; /* a tile may leave out its last warpgroups */
     bool pairs_strips;    /* a gate's and its partner's, which the epilogue multiplies */
     bool gates_apart;     /* a second kernel does that, on sums in the workspace */
-    int k_blocks_per_warpgroup, threads;
+    int row_step, k_blocks_per_warpgroup, threads;
     int consumer_registers,
         helper_registers; /* once the helpers have lent theirs; 0 if they don't */
     int tile_blocks, stage_blocks, stage_swizzle_tiles, owned_acc_fragments;

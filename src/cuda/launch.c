@@ -101,6 +101,7 @@ static product_arguments arguments_for(const kernel *k, const schedule *s, const
         p.routing = routing_of(l, o);
         p.tiles_across = divisor_of(ceil_div(l->row_blocks, g->tile_blocks));
         p.schedule_at = g->ring_at + g->stages * g->stage_bytes + g->inbox_bytes;
+        p.knows_routing = o->knows_routing;
         p.zeroes_rest = !o->leaves_rest;
     }
     EACH_ROLE(role) p.by_role[role] = as_side_array(&o->by_role[role]);

@@ -5,7 +5,7 @@
 nmm_status load_moe_kernel(nmm_context *context, const moe_job *job, const char *name,
                            void **function) {
     char recipe[RECIPE_BYTES];
-    moe_recipe(&gpu_of(context)->target, job->x.dtype, recipe);
+    moe_recipe(&gpu_of(context)->target, job, recipe);
     return load_function(context, recipe, name, 0, function);
 }
 
@@ -20,7 +20,7 @@ static nmm_status run(nmm_context *context, const moe_job *job, const char *name
 }
 
 nmm_status gpu_run_moe_step(nmm_context *context, const moe_job *job, moe_step step, void *stream) {
-    launch_shape octets = octet_grid(gpu_of(context), moe_step_output(job, step));
+    launch_shape octets = octet_grid(gpu_of(context), &job->y);
     if (step == MOE_COMBINE) return run(context, job, "combine", octets, stream);
     if (job->gathered.rows <= MOST_UNSORTED_PICKS) {
         octets.grid_x = job->gathered.rows + 1;

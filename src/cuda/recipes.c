@@ -17,15 +17,22 @@ static text start_recipe(const target *t, const constant *constants, int count, 
 }
 
 /* An asm statement spells out each of its registers, and wgmma has up to 128 for its sums. */
-static void add_wgmma_operands(text *r, const geometry *g) {
-    int sums = g->tiling.m / 2, x = sums + (g->a_from_smem ? 1 : 4);
-    append(r, "#define WGMMA_SHAPE \"m64n%d\"\n#define WGMMA_SUMS(s) ", g->tiling.m);
-    for (int i = 0; i < sums; i++) append(r, "%sSUM_OPERAND(s[%d])", i ? "," : "", i);
-    append(r, "\n#define WGMMA_PLACES \"{");
+static void add_wgmma_shape(text *r, int rows, bool a_from_smem) {
+    int sums = rows / 2, x = sums + (a_from_smem ? 1 : 4);
+    append(r, " apply(%d, \"{", rows);
     for (int i = 0; i < sums; i++) append(r, "%s%%%d", i ? "," : "", i);
-    if (g->a_from_smem) append(r, "}, %%%d", sums);
+    if (a_from_smem) append(r, "}, %%%d", sums);
     else append(r, "}, {%%%d,%%%d,%%%d,%%%d}", sums, sums + 1, sums + 2, sums + 3);
-    append(r, ", %%%d\"\n#define WGMMA_ADD_PLACE \"%%%d\"\n", x, x + 1);
+    append(r, ", %%%d\", \"%%%d\"", x, x + 1);
+    for (int i = 0; i < sums; i++) append(r, ",SUM(%d)", i);
+    append(r, ")");
+}
+
+static void add_wgmma_shapes(text *r, const geometry *g) {
+    append(r, "#define EACH_WGMMA_SHAPE(apply)");
+    for (int rows = g->row_step; rows < g->tiling.m + g->row_step; rows += g->row_step)
+        add_wgmma_shape(r, (int)smaller(rows, g->tiling.m), g->a_from_smem);
+    append(r, "\n");
 }
 
 static void add_roles(text *r, const problem *p) {
@@ -64,6 +71,7 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
         {"X_SCALE_IN_EPILOGUE", l->x_codes && !l->x_group},
         {"X_SCALE_IN_SUM", l->x_group != 0},
         {"TILE_M", g->tiling.m},
+        {"ROW_STEP", g->row_step},
         {"STRIPS", g->tiling.strips},
         {"WARPGROUPS_N", g->tiling.warpgroups_n},
         {"WARPGROUPS_K", g->tiling.warpgroups_k},
@@ -103,7 +111,7 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
         append(&r, "#define %s \"cuda/kernels/%s_%s.cuh\"\n", parts[i][0], parts[i][1],
                parts[i][2]);
     add_roles(&r, p);
-    if (g->tiling.path == PATH_WGMMA) add_wgmma_operands(&r, g);
+    if (g->tiling.path == PATH_WGMMA) add_wgmma_shapes(&r, g);
     append(&r, "#include \"cuda/kernels/product.cu\"\n");
 }
 
@@ -136,7 +144,9 @@ void gate_recipe(const target *t, const problem *p, char recipe[RECIPE_BYTES]) {
     append(&r, "#include \"cuda/kernels/gate.cu\"\n");
 }
 
-void moe_recipe(const target *t, int dtype, char recipe[RECIPE_BYTES]) {
-    text r = start_recipe(t, &(constant){"MOE_DTYPE", dtype}, 1, recipe);
+void moe_recipe(const target *t, const moe_job *job, char recipe[RECIPE_BYTES]) {
+    const constant constants[] = {{"MOE_DTYPE", job->x.dtype},
+                                  {"WEIGHTS_DTYPE", job->weights.dtype}};
+    text r = start_recipe(t, constants, COUNT_OF(constants), recipe);
     append(&r, "#include \"cuda/kernels/moe.cu\"\n");
 }

@@ -18,6 +18,6 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
 void rows_recipe(const target *t, const rows_kind *kind, char recipe[RECIPE_BYTES]);
 void weight_job_recipe(const target *t, const weight_job *job, char recipe[RECIPE_BYTES]);
 void gate_recipe(const target *t, const problem *p, char recipe[RECIPE_BYTES]);
-void moe_recipe(const target *t, int dtype, char recipe[RECIPE_BYTES]);
+void moe_recipe(const target *t, const moe_job *job, char recipe[RECIPE_BYTES]);
 
 #endif

@@ -9,7 +9,7 @@
 
 bool same_device(const sweep_setup *a, const sweep_setup *b) {
     return !strcmp(a->model, b->model) && !strcmp(a->arch, b->arch) &&
-           a->processors == b->processors && a->flags == b->flags;
+           a->processors == b->processors && a->flags == b->flags && a->of_stacks == b->of_stacks;
 }
 
 static bool belongs(const dataset *d, const sweep_row *row) {
@@ -54,11 +54,13 @@ static void score_options(sample *s) {
 /* `rows` are those of one scheme and shape, in order of their configs' names. */
 static void gather_sample(dataset *d, sweep_rows rows) {
     shape size = rows.items->size;
-    sample s = {
-        .scheme = rows.items->scheme,
-        .size = size,
-        .extent = {(double)m_bucket(size.m), (double)size.n, (double)size.k, d->setup->processors},
-        .options = temporary((size_t)rows.count, sizeof(option))};
+    sample s = {.scheme = rows.items->scheme,
+                .size = size,
+                .extent = extent_at(&(problem){.format = {size.n, size.k},
+                                               .layout.experts = (int)size.experts,
+                                               .m = m_bucket(size.m)},
+                                    d->setup->processors),
+                .options = temporary((size_t)rows.count, sizeof(option))};
     int repeats = 0;
     for (const sweep_row *row = rows.items; row < rows.items + rows.count; row++) {
         int entry =

@@ -148,8 +148,10 @@ static void grow(sample_set samples, int most_leaves, tree *t) {
 
 double fit_tree(const dataset *d, sample_set samples, fit_rules rules, tree *t) {
     const sweep_setup *setup = d->setup;
-    *t = (tree){
-        .processors = setup->processors, .flags = setup->flags, .scheme_count = d->scheme_count};
+    *t = (tree){.processors = setup->processors,
+                .flags = setup->flags,
+                .of_stacks = setup->of_stacks,
+                .scheme_count = d->scheme_count};
     memcpy(t->model, setup->model, sizeof t->model);
     snprintf(t->arch, sizeof t->arch, "%s", *setup->arch ? setup->arch : "any");
     for (int i = 0; i < d->scheme_count; i++)

@@ -7,9 +7,11 @@
 #include "base/files.h"
 #include "fit/sweep_line.h"
 
-const char sweep_header[] =
+/* Files of 0.1.0 have no column of experts. */
+#define HEADER_START                                                                               \
     "device,arch,kernels,dtype,processors,flags,scheme,M,N,K,config,tile_m,tile_n,tile_k,split_k,"
-    "us\n";
+
+const char sweep_header[] = HEADER_START "experts,us\n";
 
 void print_sweep_row(FILE *to, const sweep_row *row) {
     const sweep_setup *s = row->setup;
@@ -18,6 +20,7 @@ void print_sweep_row(FILE *to, const sweep_row *row) {
             s->model, s->arch, s->kernels, s->dtype, s->processors, s->flags, row->scheme,
             row->size.m, row->size.n, row->size.k, c->name, c->tile_m, c->tile_n, c->tile_k,
             c->split_k);
+    fprintf(to, "%" PRId64 ",", row->size.experts);
     if (!isnan(row->microseconds)) fprintf(to, "%.5g", row->microseconds);
     fputc('\n', to);
 }
@@ -62,9 +65,13 @@ static nmm_status add_lines(sweep_reader *r, const char *at, const char *end, sw
     return finish_sweep_lines(r);
 }
 
+static bool starts_as(const char *header, const char *bytes, size_t count) {
+    return !memcmp(bytes, header, count < strlen(header) ? count : strlen(header));
+}
+
 size_t whole_sweep_bytes(const char *bytes, size_t count) {
-    size_t compared = count < strlen(sweep_header) ? count : strlen(sweep_header);
-    if (memcmp(bytes, sweep_header, compared) != 0) return count;
+    if (!starts_as(sweep_header, bytes, count) && !starts_as(HEADER_START "us\n", bytes, count))
+        return count;
     while (count && !is_line_break(bytes[count - 1])) count--;
     return count;
 }
@@ -72,6 +79,7 @@ size_t whole_sweep_bytes(const char *bytes, size_t count) {
 static int by_problem(const void *left, const void *right) {
     const sweep_row *a = left, *b = right;
     int64_t order = strcmp(a->scheme, b->scheme);
+    if (!order) order = a->size.experts - b->size.experts;
     if (!order) order = a->size.n - b->size.n;
     if (!order) order = a->size.k - b->size.k;
     if (!order) order = a->size.m - b->size.m;

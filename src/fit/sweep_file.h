@@ -19,6 +19,7 @@ typedef struct sweep_setup {
     char model[128], arch[NMM_NAME_BYTES], kernels[NMM_NAME_BYTES], dtype[NMM_NAME_BYTES];
     int processors;
     uint32_t flags;
+    int of_stacks;
 } sweep_setup;
 
 /* Rows share one copy of each setup, scheme and config. */
@@ -30,7 +31,7 @@ typedef struct sweep_row {
     double microseconds; /* NaN if the config failed */
 } sweep_row;
 
-/* In temporary memory, and in order of scheme, N, K and M. Starts from zero. */
+/* In temporary memory, and in order of scheme, experts, N, K and M. Starts from zero. */
 typedef struct sweep_rows {
     sweep_row *items;
     int count;

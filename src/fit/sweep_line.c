@@ -11,10 +11,10 @@
 
 // clang-format off
 enum { MODEL, ARCH, KERNELS, DTYPE, PROCESSORS, FLAGS, SCHEME, M, N, K,
-       CONFIG, TILE_M, TILE_N, TILE_K, SPLIT_K, US };
+       CONFIG, TILE_M, TILE_N, TILE_K, SPLIT_K, EXPERTS, US };
 static const char *const titles[SWEEP_COLUMNS] = {
     "device", "arch", "kernels", "dtype", "processors", "flags", "scheme", "M", "N", "K",
-    "config", "tile_m", "tile_n", "tile_k", "split_k", "us"};
+    "config", "tile_m", "tile_n", "tile_k", "split_k", "experts", "us"};
 // clang-format on
 
 static int filled_cells(const fields *f) {
@@ -85,7 +85,7 @@ static nmm_status read_config(const sweep_reader *r, config *c) {
         text name = text_in(c->name, sizeof c->name);
         for (int i = r->place[K] + 1; i < r->place[US]; i++) {
             field title = r->header.items[i], value = r->cells.items[i];
-            if (value.length)
+            if (value.length && i != r->place[EXPERTS])
                 append(&name, "%s%.*s%.*s", name.length ? "-" : "", title.length, title.text,
                        value.length, value.text);
         }
@@ -136,14 +136,16 @@ static nmm_status read_time(sweep_reader *r, double *microseconds) {
 static nmm_status read_row(sweep_reader *r, sweep_values *v) {
     if (r->cells.count != r->header.count)
         return REFUSE("it has %d columns, and the header %d", r->cells.count, r->header.count);
-    int m, n, k;
+    int m, n, k, experts;
     TRY(read_setup(r, &v->setup));
     TRY(read_name(r, SCHEME, v->scheme, sizeof v->scheme));
     TRY(read_config(r, &v->config));
     TRY(read_whole(r, M, 1, MAX_M, &m));
     TRY(read_whole(r, N, 1, MAX_DIMENSION, &n));
     TRY(read_whole(r, K, 1, MAX_DIMENSION, &k));
-    v->size = (shape){m, n, k};
+    TRY(read_whole(r, EXPERTS, 0, MAX_EXPERTS, &experts));
+    v->size = (shape){m, n, k, experts};
+    v->setup.of_stacks = experts > 0;
     return read_time(r, &v->microseconds);
 }
 

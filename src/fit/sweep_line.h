@@ -5,7 +5,7 @@
 #include "fit/sweep_file.h"
 #include "support/fields.h"
 
-#define SWEEP_COLUMNS 16
+#define SWEEP_COLUMNS 17
 
 /* Starts from zero. */
 typedef struct sweep_reader {

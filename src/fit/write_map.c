@@ -65,8 +65,8 @@ static void write_frame(const map *p, int left, const char *title) {
 static void write_dot(const map *p, const sample *s, const option *o, bool by_regret) {
     double ratio = o->microseconds / s->best;
     fprintf(p->to, "<circle cx='%.0f' cy='%.0f' r='3.5' fill='",
-            along(p->m, log2((double)s->size.m)) + log2((double)s->size.k / 2048),
-            PLOT - along(p->n, log2((double)s->size.n)));
+            along(p->m, log2(s->extent.m)) + log2((double)s->size.k / 2048),
+            PLOT - along(p->n, log2(s->extent.n)));
     int grade = 0;
     while (ratio >= grades[grade].under) grade++;
     if (by_regret) fputs(grades[grade].colour, p->to);
@@ -106,8 +106,8 @@ static void write_legends(const map *p) {
 void write_map(FILE *to, const fitting *f) {
     map p = {.to = to, .fitting = f, .m = {INFINITY, -INFINITY}, .n = {INFINITY, -INFINITY}};
     for (int i = 0; i < f->data->sample_count; i++) {
-        widen(&p.m, f->data->samples[i].size.m);
-        widen(&p.n, f->data->samples[i].size.n);
+        widen(&p.m, (int64_t)f->data->samples[i].extent.m);
+        widen(&p.n, (int64_t)f->data->samples[i].extent.n);
         if (f->verdicts[i].pick) p.colours[f->verdicts[i].pick->entry] = 1;
     }
     for (int i = 0; i < f->data->config_count; i++)

@@ -60,8 +60,9 @@ static void write_entries(FILE *to, const tree *t, bool kept) {
 
 void write_tree(FILE *to, const fitting *f) {
     const tree *t = &f->tree;
-    fprintf(to, "nibblemm-tree %d\ndevice %s\narch %s\nprocessors %d\nflags %u\nschemes",
-            TREE_VERSION, t->model, t->arch, t->processors, t->flags);
+    fprintf(to, "nibblemm-tree %d\ndevice %s\narch %s\nprocessors %d\nflags %u%s\nschemes",
+            TREE_VERSION, t->model, t->arch, t->processors, t->flags,
+            t->of_stacks ? " stacks" : "");
     for (int i = 0; i < t->scheme_count; i++) fprintf(to, " %s", t->schemes[i]);
     fputs("\nterms", to);
     for (int i = 0; i < TERMS; i++) fprintf(to, " %s", term_names[i]);

@@ -163,7 +163,7 @@ nmm_status nmm_linear_workspace(nmm_context *context, const nmm_call *call,
 }
 
 nmm_status run_linear(nmm_context *context, const nmm_call *call, const nmm_plan_options *options,
-                      const gate_terms *of_mixture) {
+                      const mixture_part *part) {
     nmm_plan_options all;
     operands o;
     TRY(read_options(call, options, &all));
@@ -176,8 +176,9 @@ nmm_status run_linear(nmm_context *context, const nmm_call *call, const nmm_plan
     TRY(find_entry(context, call, &all, &e));
     const nmm_plan *plan = (call->workspace ? fitting_entry(e, call, all.config) : e)->plan;
     TRY(check_call(context, &plan->problem, call, &o));
-    o.gate = of_mixture;
-    o.leaves_rest = of_mixture != NULL;
+    o.leaves_rest = part != NULL;
+    o.gate = part ? part->gate : NULL;
+    o.knows_routing = part && !part->gate;
     const backend *b = context->backend;
     const kernel *k = plan->step[0].kernel;
     size_t needed = b->workspace_bytes(k, o.x.rows);

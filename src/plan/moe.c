@@ -85,7 +85,7 @@ static nmm_status run(nmm_context *context, const nmm_moe_call *call, moe_run *r
         product->stream = call->stream;
         product->operands = &r->ends;
         product->operand_count = 1;
-        TRY(run_linear(context, product, &r->options[i], &r->gate));
+        TRY(run_linear(context, product, &r->options[i], &(mixture_part){i ? NULL : &r->gate}));
     }
     return b->run_moe_step(context, &r->job, MOE_COMBINE, call->stream);
 }

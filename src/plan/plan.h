@@ -28,8 +28,12 @@ typedef struct plan_cache plan_cache;
 nmm_status plan_cache_create(plan_cache **cache);
 void plan_cache_destroy(plan_cache *cache);
 
-/* nmm_linear. In a mixture of experts, it has that one's terms, and leaves rows of no expert. */
+/* nmm_linear, or a product of a mixture of experts. Its first has the terms of the gate. */
+typedef struct mixture_part {
+    const gate_terms *gate;
+} mixture_part;
+
 nmm_status run_linear(nmm_context *context, const nmm_call *call, const nmm_plan_options *options,
-                      const gate_terms *of_mixture);
+                      const mixture_part *part);
 
 #endif

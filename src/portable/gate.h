@@ -17,12 +17,24 @@ typedef struct gate_terms {
     float limit, alpha, beta;
 } gate_terms;
 
-PORTABLE float times_sigmoid(float x, float of) {
+/* Exact ones would keep a GPU from its next tile. */
 #ifdef __CUDACC_RTC__
-    return __fdividef(x, 1 + __expf(-of)); /* an exact quotient would hold up the next tile */
+PORTABLE float fast_exp(float x) { return __expf(x); }
+PORTABLE float fast_ratio(float a, float b) { return __fdividef(a, b); }
 #else
-    return x / (1 + expf(-of));
+PORTABLE float fast_exp(float x) { return expf(x); }
+PORTABLE float fast_ratio(float a, float b) { return a / b; }
 #endif
+
+PORTABLE float times_sigmoid(float x, float of) { return fast_ratio(x, 1 + fast_exp(-of)); }
+
+/* Within 2e-7, by formula 26.2.17 of Abramowitz and Stegun. */
+PORTABLE float normal_distribution(float x) {
+    float t = fast_ratio(1, 1 + 0.2316419F * fabsf(x));
+    float series = 0.31938153F + t * (-0.356563782F +
+                                      t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F)));
+    float tail = 0.39894228F * t * series * fast_exp(-0.5F * x * x);
+    return x < 0 ? tail : 1 - tail;
 }
 
 /* Every step passes a NaN on. */
@@ -31,7 +43,7 @@ PORTABLE float gate_value(int flags, gate_terms terms, float gate, float up) {
     if (flags & (GATE_RELU | GATE_RELU2)) x = x < 0 ? 0 : x;
     if (flags & GATE_RELU2) x *= x;
     if (flags & GATE_SILU) x = times_sigmoid(x, terms.alpha * x);
-    if (flags & GATE_GELU) x *= 0.5F * erfcf(-0.70710678F * x);
+    if (flags & GATE_GELU) x *= normal_distribution(x);
     if (flags & GATE_GELU_TANH) x = times_sigmoid(x, 1.5957691F * (x + 0.044715F * x * x * x));
     if (!(flags & GATE_HAS_UP)) return x;
     up = up > terms.limit ? terms.limit : up;

@@ -9,7 +9,7 @@
  * a code to a nibble. At 2 bits, cell c holds chunk 2c in bits 0-1 of its nibbles and chunk 2c + 1
  * in bits 2-3. At 3 bits, cell c holds chunk c in bits 0-2, and bit c of chunk 3 in bit 3.
  * Scales of one byte lie as [groups / 4][64 rows][4], so that a word holds four of a row.
- * All padding is zero bits, but for e8m0 scales: those are 1, since CPUs are slow with 2^-127.
+ * All padding is zero bits, but a row's last e8m0 scale repeats, since CPUs are slow with 2^-127.
  */
 #ifndef NMM_PORTABLE_LAYOUT_H
 #define NMM_PORTABLE_LAYOUT_H

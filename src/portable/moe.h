@@ -10,7 +10,8 @@ typedef enum moe_step { MOE_GATHER, MOE_COMBINE } moe_step;
 
 typedef struct moe_job {
     view x, ids, weights, y;
-    /* In the workspace. The second product's results take the place of `gathered`. */
+    /* In the workspace, in whole octets. The second product's results take the place of `gathered`.
+     */
     view gathered, activated;
     int32_t *ends;      /* of each expert's rows */
     int32_t *pick_rows; /* [M, k]; -1 where an id names no expert */
@@ -19,35 +20,61 @@ typedef struct moe_job {
 
 /* -1 for none. */
 PORTABLE int expert_of_pick(const moe_job *job, int pick) {
-    int k = (int)job->ids.cols, id = *(const int32_t *)view_address(&job->ids, pick / k, pick % k);
+    const view *ids = &job->ids;
+    int k = (int)ids->cols;
+    bool is_dense = ids->col_stride == 1 && ids->row_stride == k; /* which spares a division */
+    int id = ((const int32_t *)ids->data)[is_dense ? pick : view_index(ids, pick / k, pick % k)];
     return id >= 0 && id < job->experts ? id : -1;
 }
 
-/* An item of a step is an octet of one row of this. */
-PORTABLE const view *moe_step_output(const moe_job *job, moe_step step) {
-    return step == MOE_GATHER ? &job->gathered : &job->y;
+/* `values` is an octet of the pick's token. */
+PORTABLE void place_octet(const moe_job *job, int token, int j, int row, int col,
+                          const float values[8]) {
+    if (row < 0) return;
+    if (!job->weights_on_input) {
+        store_wide_octet(&job->gathered, row, col, values);
+        return;
+    }
+    float weight = view_float(&job->weights, token, j), weighed[8];
+    EACH(i, 8) weighed[i] = values[i] * weight;
+    store_wide_octet(&job->gathered, row, col, weighed);
 }
 
-PORTABLE void gather_octet(const moe_job *job, int pick, int row, int col) {
+/* A GPU waits once for this many loads. */
+#define PICKS_AT_ONCE 8
+
+PORTABLE void read_pick_rows(const moe_job *job, int token, int first, int rows[PICKS_AT_ONCE]) {
     int k = (int)job->ids.cols;
-    if (row < 0) return;
+    EACH(j, PICKS_AT_ONCE) rows[j] = first + j < k ? job->pick_rows[token * k + first + j] : -1;
+}
+
+/* An item of either step is an octet of a token. */
+PORTABLE void gather_octet(const moe_job *job, int token, int col) {
     float values[8];
-    load_octet(&job->x, pick / k, col, values);
-    if (job->weights_on_input) {
-        float weight = view_float(&job->weights, pick / k, pick % k);
-        EACH(i, 8) values[i] *= weight;
+    load_octet(&job->x, token, col, values);
+    for (int first = 0; first < job->ids.cols; first += PICKS_AT_ONCE) {
+        int rows[PICKS_AT_ONCE];
+        read_pick_rows(job, token, first, rows);
+        EACH(j, PICKS_AT_ONCE) place_octet(job, token, first + j, rows[j], col, values);
     }
-    store_octet(&job->gathered, row, col, values);
 }
 
 PORTABLE void combine_octet(const moe_job *job, int token, int col) {
-    float sums[8] = {0}, values[8];
-    for (int j = 0; j < job->ids.cols; j++) {
-        int row = job->pick_rows[token * job->ids.cols + j];
-        if (row < 0) continue;
-        float weight = job->weights_on_input ? 1 : view_float(&job->weights, token, j);
-        load_octet(&job->gathered, row, col, values);
-        EACH(i, 8) sums[i] += weight * values[i];
+    float sums[8] = {0};
+    for (int first = 0; first < job->ids.cols; first += PICKS_AT_ONCE) {
+        int rows[PICKS_AT_ONCE];
+        float weights[PICKS_AT_ONCE], values[8];
+        octet_bytes results[PICKS_AT_ONCE];
+        read_pick_rows(job, token, first, rows);
+        EACH(j, PICKS_AT_ONCE) {
+            weights[j] = view_float(&job->weights, token, smaller(first + j, job->ids.cols - 1));
+            fetch_octet(&job->gathered, larger(rows[j], 0), col, &results[j]);
+        }
+        EACH(j, PICKS_AT_ONCE) {
+            if (rows[j] < 0) continue;
+            widen_octet(job->gathered.dtype, &results[j], values);
+            EACH(i, 8) sums[i] += (job->weights_on_input ? 1 : weights[j]) * values[i];
+        }
     }
     store_octet(&job->y, token, col, sums);
 }

@@ -99,8 +99,10 @@ PORTABLE void pack_row_of_block(const weight_job *job, int64_t item) {
         int codes[CHUNK_COLS] = {0};
         if (row < l->n && col < l->k) source_chunk(job, row, col, codes);
         for (int64_t at = col; at < col + CHUNK_COLS; at += scale_step(l)) {
-            group_scale padding = {l->scale_dtype == DTYPE_E8M0, 0};
-            pack_scale(job, row, at, row < l->n && at < l->k ? plain_scale(job, row, at) : padding);
+            group_scale g = {0, 0};
+            if (row < l->n && (at < l->k || l->scale_dtype == DTYPE_E8M0))
+                g = plain_scale(job, row, smaller(at, l->k - 1));
+            pack_scale(job, row, at, g);
         }
         if (l->bits < 8) {
             merge_nibbles(l->bits, chunk, codes_to_nibbles(l->order, codes), cells);

@@ -36,3 +36,24 @@ void add_sample(shape_list *list, int count, int seed, bool for_gpu) {
         }
     }
 }
+
+/* As logarithms, of the rows that an expert gets in the mean. */
+static const float expert_m_edges[] = {-5, -1.5F, 2, 4.5F, 7, 10};
+
+void add_stack_sample(shape_list *list, int count, int seed, bool for_gpu, int most_experts) {
+    generator g = {(uint64_t)seed};
+    for (int wanted = list->count + count; list->count < wanted;) {
+        shape size = {.experts = larger(most_experts >> random_below(&g, 6), 1)};
+        size.n = round_up(random_size(&g, 8, 14.9F), 2L * BLOCK_ROWS); /* as a gate likes it */
+        size.k = random_size(&g, 8, 13.9F);
+        double weights = log2((double)(size.n * size.k)), experts = log2((double)size.experts);
+        if (weights + experts > 2 + (for_gpu ? GPU_MOST_WEIGHTS : CPU_MOST_WEIGHTS)) continue;
+        float most_m = (float)((for_gpu ? GPU_MOST_WORK : CPU_MOST_WORK) - weights - experts);
+        for (int i = 1; i < COUNT_OF(expert_m_edges) && list->count < wanted; i++) {
+            float high = fminf(expert_m_edges[i], most_m),
+                  low = fminf(expert_m_edges[i - 1], high - 2);
+            size.m = m_bucket(llround(ceil(exp2(experts + random_between(&g, low, high)))));
+            add_shape(list, size);
+        }
+    }
+}

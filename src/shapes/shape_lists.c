@@ -9,6 +9,16 @@ static const int64_t llm_batches[] = {1, 16, 64, 256, 1024, 4096};
 static const shape llm_layers[] = {{0, 4096, 4096},  {0, 6144, 4096}, {0, 28672, 4096},
                                    {0, 4096, 14336}, {0, 8192, 8192}, {0, 57344, 8192}};
 
+static const int64_t moe_batches[] = {1, 16, 256, 4096};
+static const struct {
+    int64_t experts, picks, hidden, width;
+} moe_models[] = {
+    {128, 8, 2048, 768},  /* Qwen3-30B-A3B */
+    {8, 2, 4096, 14336},  /* Mixtral-8x7B */
+    {256, 8, 7168, 2048}, /* DeepSeek-V3 */
+    {128, 4, 2880, 2880}, /* gpt-oss-120b */
+};
+
 /* A shape that several models share stands under the first. */
 static const shape diffusion_shapes[] = {
     /* PixArt-sigma */
@@ -97,7 +107,22 @@ static nmm_status read_shapes(const char *name, FILE *file, shape_list *list) {
     return parse_shapes(name, text, list);
 }
 
+static void add_moe_shapes(shape_list *list) {
+    for (int i = 0; i < COUNT_OF(moe_models); i++) {
+        int64_t hidden = moe_models[i].hidden, width = moe_models[i].width;
+        for (int j = 0; j < COUNT_OF(moe_batches); j++) {
+            int64_t m = moe_batches[j] * moe_models[i].picks;
+            add_shape(list, (shape){m, 2 * width, hidden, moe_models[i].experts});
+            add_shape(list, (shape){m, hidden, width, moe_models[i].experts});
+        }
+    }
+}
+
 nmm_status load_shapes(const char *name, shape_list *list) {
+    if (!strcmp(name, "moe")) {
+        add_moe_shapes(list);
+        return NMM_OK;
+    }
     if (!strcmp(name, "llm")) {
         for (int i = 0; i < COUNT_OF(llm_layers); i++)
             for (int j = 0; j < COUNT_OF(llm_batches); j++)
@@ -111,8 +136,9 @@ nmm_status load_shapes(const char *name, shape_list *list) {
     if (!strcmp(name, "-")) return read_shapes("standard input", stdin, list);
     FILE *file = fopen(name, "rb");
     if (!file)
-        return FAIL(NMM_IO_FAILED, "cannot read %s: %s; --shapes takes llm, diffusion or a file",
-                    name, strerror(errno));
+        return FAIL(NMM_IO_FAILED,
+                    "cannot read %s: %s; --shapes takes llm, diffusion, moe or a file", name,
+                    strerror(errno));
     nmm_status status = read_shapes(name, file, list);
     fclose(file);
     return status;

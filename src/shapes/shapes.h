@@ -19,12 +19,14 @@ typedef struct shape_list {
 void add_shape(shape_list *list, shape s);
 /* Reads rows of M, N and K as people type them. `source` names the text in messages. */
 nmm_status parse_shapes(const char *source, const char *text, shape_list *list);
-/* "llm", "diffusion", a file's path, or "-" for standard input. */
+/* "llm", "diffusion", "moe", a file's path, or "-" for standard input. */
 nmm_status load_shapes(const char *name, shape_list *list);
 
 #define MAX_SAMPLE 20000
 /* Shapes spread evenly in the logarithms of M, N and K. A shorter sample is the start of a longer
  * one. Those for a CPU are smaller. */
 void add_sample(shape_list *list, int count, int seed, bool for_gpu);
+/* The same for stacks of up to `most_experts`. */
+void add_stack_sample(shape_list *list, int count, int seed, bool for_gpu, int most_experts);
 
 #endif

@@ -103,22 +103,23 @@ static double distance(const tree *t, const nmm_device_info *device, const probl
     double scheme = INFINITY;
     for (int i = 0; i < t->scheme_count; i++)
         scheme = fmin(scheme, scheme_distance(t->schemes[i], &p->layout));
-    /* On a GPU a gate has configs of its own, which the back end's rule knows. */
-    if (p->operation.flags & ~t->flags & NMM_GATED && strcmp(device->device, "cpu") != 0)
+    /* On a GPU a gate has configs of its own, and makes most others slower. */
+    if ((p->operation.flags ^ t->flags) & NMM_GATED && strcmp(device->device, "cpu") != 0)
         return INFINITY;
     /* A tree for a fixed order knows too few configs for any other. */
     bool too_few = t->flags & NMM_BATCH_INVARIANT && !has_fixed_order(p);
-    return scheme + 32 * too_few + 1.5 * (strcmp(t->arch, device->arch) != 0) +
+    return scheme + 32 * too_few +
+           (t->of_stacks == (p->layout.experts > 0) ? 0
+            : t->of_stacks                          ? 48
+                                                    : 6) +
+           1.5 * (strcmp(t->arch, device->arch) != 0) +
            0.75 * (strcmp(t->model, device->model) != 0) +
            0.5 * operations_apart((operation){t->flags}, p->operation) +
            0.1 * fabs(log((double)t->processors / processors_for(t, device)));
 }
 
-/* A stack stands as one weight with the rows of all its busy experts. */
 extent extent_of(const tree *t, const nmm_context *context, const problem *p) {
-    workload w = workload_of(p);
-    return (extent){(double)w.m, (double)(w.weights * p->format.n), (double)p->format.k,
-                    processors_for(t, &context->device)};
+    return extent_at(p, processors_for(t, &context->device));
 }
 
 const tree *nearest_tree(const nmm_context *context, const problem *p, const config_list *list) {

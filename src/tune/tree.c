@@ -4,6 +4,12 @@
 const char *const feature_names[FEATURES] = {TREE_FEATURES(NAME)};
 const char *const term_names[TERMS] = {COST_TERMS(NAME)};
 
+extent extent_at(const problem *p, int processors) {
+    workload w = workload_of(p);
+    return (extent){(double)w.m, (double)(w.weights * p->format.n), (double)p->format.k,
+                    processors};
+}
+
 #define FORMULA(name, formula) (formula),
 
 double feature_value(int feature, extent size) {

@@ -93,6 +93,7 @@ typedef struct tree {
     char model[128], arch[NMM_NAME_BYTES]; /* what it was fitted on */
     int processors;
     uint32_t flags;
+    bool of_stacks;
     int scheme_count, entry_count, node_count;
     char schemes[MAX_TREE_SCHEMES][NMM_NAME_BYTES];
     tree_entry entries[MAX_CONFIGS];
@@ -101,6 +102,8 @@ typedef struct tree {
 
 extern const char *const feature_names[FEATURES], *const term_names[TERMS];
 
+/* A stack stands as one weight with the rows of all its busy experts. */
+extent extent_at(const problem *p, int processors);
 double feature_value(int feature, extent size);
 void cost_terms(extent size, const config *c, occupancy o, double terms[TERMS]);
 double cost_of(const cost *c, const double terms[TERMS]);

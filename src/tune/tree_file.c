@@ -140,6 +140,8 @@ static nmm_status read_heading(parser *p) {
     TRY(start_line(p, "flags"));
     TRY(read_whole(p, 0, (int)feature_flags(), &flags));
     t->flags = (uint32_t)flags;
+    t->of_stacks = has_more_words(p);
+    if (t->of_stacks) TRY(expect(p, "stacks"));
     TRY(start_line(p, "schemes"));
     TRY(read_schemes(p));
     TRY(start_line(p, "terms"));

@@ -19,7 +19,7 @@ static void describe(const trial *t, const product_case *c, const problem *p,
     }
     append(&words, "%s%s%s%s", styles[c->style], c->perm ? ", perm" : "",
            c->stored_x_scale ? ", stored x_scale" : "", c->odd_rows ? ", zero and NaN rows" : "");
-    if (t->experts) append(&words, ", %d experts", t->experts);
+    if (p->format.experts) append(&words, ", %d experts", p->format.experts);
     append_operation(&words, p->operation);
 }
 
@@ -88,7 +88,7 @@ nmm_status test_product(test_fixture *f, const trial *t, const product_case *c,
         .x_dtype = t->x_dtype, .y_dtype = t->y_dtype, .min_m = c->shape.m, .max_m = c->shape.m};
     TRY(nmm_format_parse(t->scheme, c->shape.n, c->shape.k, NMM_F32, &wanted.format));
     wanted.format.scale_dtype = t->scale_dtype;
-    wanted.format.experts = t->experts;
+    wanted.format.experts = c->shape.experts ? (int32_t)c->shape.experts : t->experts;
     wanted.format.has_perm = c->perm;
     wanted.format.has_x_scale = c->stored_x_scale;
     nmm_plan_options options = {.config = t->config.name, .flags = t->flags};

@@ -85,6 +85,7 @@ nmm_status run_job(const scratch *s, const weight_job *job) {
 nmm_status borrow_scales(scratch *s, weight_job *job) {
     const layout *l = &job->layout;
     if (has_two_scales(l)) TRY(scratch_view(s, NMM_F32, l->n, 1, &job->row_scales));
-    TRY(scratch_view(s, l->scale_dtype, ceil_div(l->n, l->scale_rows), l->groups, &job->scales));
+    TRY(scratch_view(s, has_byte_scales(l) ? NMM_U8 : l->scale_dtype, ceil_div(l->n, l->scale_rows),
+                     l->groups, &job->scales));
     return l->has_zeros ? scratch_view(s, NMM_U8, l->n, l->groups, &job->zeros) : NMM_OK;
 }

@@ -98,7 +98,8 @@ static void add_other_kernels(batch *b, int first, int every) {
         if (examples[i].flags & NMM_GATED)
             gate_recipe(&b->target, &p, next_recipe(b, &examples[i], "gate"));
         if (examples[i].experts)
-            moe_recipe(&b->target, (int)p.x_dtype, next_recipe(b, &examples[i], "steps of moe"));
+            moe_recipe(&b->target, &(moe_job){.x.dtype = (int)p.x_dtype, .weights.dtype = NMM_F32},
+                       next_recipe(b, &examples[i], "steps of moe"));
     }
 }
 

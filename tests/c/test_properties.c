@@ -19,6 +19,7 @@ static nmm_format any_format(generator *g) {
     nmm_format format = {.n = 4096, .k = 4096, .scale_dtype = any_float(g)};
     format.family = (nmm_family)(1 + random_below(g, families));
     const family *f = family_of(format.family);
+    if (f->byte_scales) format.scale_dtype = NMM_U8;
     if (f->takes_groups && random_below(g, 5)) format.group = 32 << random_below(g, 4);
     format.has_zeros = f->takes_zeros && random_below(g, 2);
     if (!random_below(g, 4)) format.hadamard = 2 << random_below(g, 9);

@@ -155,8 +155,11 @@ TEST(bad_problems) {
     assert_refused(nmm_linear(device, &f->call, &unknown), "config", "\"fastest\"");
     assert_refused(nmm_linear(NULL, &f->call, NULL), "context", "NULL");
     assert_refused(nmm_linear_workspace(device, &f->call, NULL, NULL), "bytes", "NULL");
-    assert_refused(nmm_plan_create(device, &wanted, &(nmm_plan_options){.flags = 64}, &plan),
-                   "options", "flags 0x40");
+    assert_refused(nmm_plan_create(device, &wanted, &(nmm_plan_options){.flags = 1 << 30}, &plan),
+                   "options", "flags 0x40000000");
+    assert_refused(
+        nmm_plan_create(device, &wanted, &(nmm_plan_options){.flags = NMM_RELU | NMM_SILU}, &plan),
+        "options", "more than one activation");
     assert_refused(nmm_list_configs(device, &wanted, NULL, NULL, 1, &count), "names", "NULL");
     wanted.min_m = 4;
     assert_refused(nmm_plan_create(device, &wanted, NULL, &plan), "min_m", "to max_m");

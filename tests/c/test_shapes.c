@@ -101,7 +101,11 @@ TEST(the_built_in_lists_are_whole) {
     assert_int_equal(llm.count, 36);
     assert_int_equal(diffusion.count, 56);
     assert_memory_equal(&llm.items[35], (&(shape){4096, 57344, 8192}), sizeof(shape));
-    assert_fails(load_shapes("lm", &llm), NMM_IO_FAILED, "llm, diffusion or a file");
+    shape_list moe = {0};
+    assert_ok(load_shapes("moe", &moe));
+    assert_int_equal(moe.count, 32);
+    assert_memory_equal(&moe.items[6], (&(shape){32768, 1536, 2048, 128}), sizeof(shape));
+    assert_fails(load_shapes("lm", &llm), NMM_IO_FAILED, "llm, diffusion, moe or a file");
 }
 
 int main(void) {

@@ -59,6 +59,7 @@ typedef struct product_arguments {
     routing routing;
     divisor tiles_across; /* N */
     int schedule_at;      /* in shared memory */
+    int knows_routing;    /* before the previous kernel ends */
     int zeroes_rest;      /* the rows of Y that no expert has */
 } product_arguments;
 

@@ -70,6 +70,7 @@ REQUIRE(ROLE_COUNT <= MAX_ROLES && FEATURE_ROLES >> ROLE_COUNT == 0);
 
 /* The tile.
  *   TILE_M                  its rows of X and of Y
+ *   ROW_STEP                a tile that has fewer rows multiplies only the next multiple of this
  *   WARPGROUPS_N            consumer warpgroups side by side along N
  *   STRIPS                  blocks along N that each takes, so strips that each of its warps holds
  *   WARPGROUPS_K            consumer warpgroups that share each strip's K
@@ -79,6 +80,7 @@ REQUIRE(ROLE_COUNT <= MAX_ROLES && FEATURE_ROLES >> ROLE_COUNT == 0);
  *   CHAIN_TURNS             chains that a warpgroup takes in turns, and adds as WARPGROUPS_K would
  *   VARIABLE_TILE_N         a tile may leave out its last warpgroups */
 REQUIRE(TILE_M % 8 == 0 && TILE_M >= 8 && TILE_M <= 256);
+REQUIRE(ROW_STEP == TILE_M || (ROW_STEP % 16 == 0 && USES_WGMMA && !W_SCALE_IN_SUM));
 REQUIRE(WARPGROUPS_N >= 1 && STRIPS >= 1 && WARPGROUPS_K >= 1);
 REQUIRE(K_BLOCKS_PER_WARPGROUP *BLOCK_STEPS % SWIZZLE_STEPS == 0); /* whole swizzle tiles */
 REQUIRE(IS_FLAG(SPLITS_K) && IS_FLAG(VARIABLE_TILE_N) && !(SPLITS_K && VARIABLE_TILE_N));
@@ -99,11 +101,9 @@ REQUIRE(CONSUMER_REGISTERS *CONSUMER_THREADS + HELPER_REGISTERS * WARPGROUP_THRE
  *   USES_WGMMA       else mma.sync
  *   A_FROM_SMEM      wgmma reads W's codes from the stage, and nothing decodes them
  *   DEFERS_RELEASE   a stage is released only once the next one's first MMA batch is under way
- * With wgmma, the operands of its asm statement, whose number depends on TILE_M:
- *   WGMMA_SHAPE      such as "m64n128"
- *   WGMMA_SUMS       the constraints of the accumulators
- *   WGMMA_PLACES     the numbers of the accumulators, of A and of B
- *   WGMMA_ADD_PLACE  that of the flag that keeps the accumulators' values */
+ * With wgmma, the operands of its asm statement, whose number depends on the rows:
+ *   EACH_WGMMA_SHAPE  applies a macro to each number of rows; the numbers of its accumulators, A
+ * and B; that of the flag that keeps the accumulators' values; and SUM() of each */
 REQUIRE(!USES_WGMMA || (ARCH == 90 && MMA_DTYPE != DTYPE_I4));
 REQUIRE(!A_FROM_SMEM || (USES_WGMMA && BITS == 8 && !MMA_IS_16_BIT));
 REQUIRE(!DEFERS_RELEASE || USES_WGMMA);
@@ -142,8 +142,9 @@ REQUIRE((HADAMARD & (HADAMARD - 1)) == 0);
 
 #elif defined(MOE_DTYPE) /* ======== moe.cu ======== */
 
-/*   MOE_DTYPE  of X, and of all that passes between the steps */
-REQUIRE(IS_FLOAT(MOE_DTYPE));
+/*   MOE_DTYPE  of X, and of all that passes between the steps
+ *   WEIGHTS_DTYPE  of the picks' weights */
+REQUIRE(IS_FLOAT(MOE_DTYPE) && IS_FLOAT(WEIGHTS_DTYPE));
 
 #elif defined(GATE) /* ======== gate.cu ======== */
 

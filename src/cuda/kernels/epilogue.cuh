@@ -92,14 +92,15 @@ INLINE requested_terms request_terms(const product_arguments &p, tile t, warp_co
 /* All that a thread needs to finish its part of a tile. */
 typedef struct epilogue {
     tile t;
+    int rows; /* that were multiplied; a constant */
     warp_coord warp;
     float x_scales[LANE_SCALES];
     column_terms columns[STRIPS][2];
 } epilogue;
 
-INLINE epilogue make_epilogue(const product_arguments &p, tile t, warp_coord warp,
+INLINE epilogue make_epilogue(const product_arguments &p, tile t, int rows, warp_coord warp,
                               const requested_terms &r, const tile_lifts &lifts) {
-    epilogue e = {t, warp};
+    epilogue e = {t, rows, warp};
     EACH(i, LANE_SCALES)
         e.x_scales[i] = receive_float(r.x_scales[i], p.by_role[ROLE_X_SCALES].dtype);
     EACH(strip, STRIPS)

@@ -23,6 +23,7 @@ typedef struct block_operands {
     uint32_t weights; /* the block of the warp's first strip */
     lane_places lane;
     uint32_t x_scales;
+    int rows;                                  /* of X to multiply; a constant */
     uint32_t scales[STRIPS][2 * BLOCK_CHUNKS]; /* of each group, as chunk_codes takes them */
 } block_operands;
 

@@ -46,4 +46,4 @@ INLINE void settle_reads() {} /* release_stage does */
 
 /* mma.sync has finished when it returns. */
 INLINE void await_all_but_last_multiply() {}
-INLINE void await_multiplies(mma_sum (*)[STRIP_SUMS], int) {}
+INLINE void await_multiplies(mma_sum (*)[STRIP_SUMS], int, int) {}

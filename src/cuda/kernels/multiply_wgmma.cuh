@@ -6,20 +6,38 @@
 #include "cuda/kernels/fragments.cuh"
 #include "cuda/kernels/ptx_hopper.cuh"
 
-/* WGMMA_SHAPE, WGMMA_PLACES and WGMMA_SUMS depend on TILE_M, so the host writes them. */
 #if MMA_DTYPE == DTYPE_F16
-#define WGMMA "k16.f32.f16.f16 " WGMMA_PLACES ", add, 1, 1, 0"
+#define WGMMA_TYPES "k16.f32.f16.f16 "
 #elif MMA_DTYPE == DTYPE_BF16
-#define WGMMA "k16.f32.bf16.bf16 " WGMMA_PLACES ", add, 1, 1, 0"
+#define WGMMA_TYPES "k16.f32.bf16.bf16 "
 #elif MMA_DTYPE == DTYPE_E4M3
-#define WGMMA "k32.f32.e4m3.e4m3 " WGMMA_PLACES ", add, 1, 1"
+#define WGMMA_TYPES "k32.f32.e4m3.e4m3 "
 #else
-#define WGMMA "k32.s32.s8.s8 " WGMMA_PLACES ", add"
+#define WGMMA_TYPES "k32.s32.s8.s8 "
 #endif
 
-#define WGMMA_STATEMENT                                                                            \
-    "{.reg .pred add; setp.ne.b32 add, " WGMMA_ADD_PLACE ", 0;"                                    \
-    "wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA ";}"
+#if MMA_IS_16_BIT
+#define WGMMA_OPTIONS ", add, 1, 1, 0"
+#elif MMA_IS_INTEGER
+#define WGMMA_OPTIONS ", add"
+#else
+#define WGMMA_OPTIONS ", add, 1, 1"
+#endif
+
+#if A_FROM_SMEM
+#define WGMMA_WEIGHTS "l"(w)
+#else
+#define WGMMA_WEIGHTS "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+#endif
+
+#define SUM(i) SUM_OPERAND(sums[i])
+#define WGMMA_IF_ROWS_ARE(count, places, add_place, ...)                                           \
+    if (b.rows == count)                                                                           \
+        asm volatile("{.reg .pred add; setp.ne.b32 add, " add_place ", 0;"                         \
+                     "wgmma.mma_async.sync.aligned.m64n" #count WGMMA_TYPES places WGMMA_OPTIONS   \
+                     ";}"                                                                          \
+                     : __VA_ARGS__                                                                 \
+                     : WGMMA_WEIGHTS, "l"(x), "r"(add));
 
 /* Descriptors count in 16 bytes. `across` leads to the next 16 bytes of a row, and `down` to the
  * next 8 rows. */
@@ -37,13 +55,10 @@ INLINE void wgmma(mma_sum sums[STRIP_SUMS], half_fragments a, int in_half, int s
     uint64_t x = descriptor(b.x, offset, 16, 8 * SWIZZLE_BYTES, true);
 #if A_FROM_SMEM
     uint64_t w = descriptor(a[0][0], 2 * step * CELL_STRIDE, CELL_STRIDE, 8 * CELL_BYTES, false);
-    asm volatile(WGMMA_STATEMENT : WGMMA_SUMS(sums) : "l"(w), "l"(x), "r"(add));
 #else
     const uint32_t *w = a[in_half];
-    asm volatile(WGMMA_STATEMENT
-                 : WGMMA_SUMS(sums)
-                 : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(x), "r"(add));
 #endif
+    EACH_WGMMA_SHAPE(WGMMA_IF_ROWS_ARE)
 }
 
 /* For each of `strips` strips, sums (+)= a * X over `steps` steps of a half, from `first` on. */
@@ -71,8 +86,9 @@ INLINE void await_all_but_last_multiply() {
     asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
 }
 
-INLINE void await_multiplies(mma_sum (*sums)[STRIP_SUMS], int strips) {
+INLINE void await_multiplies(mma_sum (*sums)[STRIP_SUMS], int strips, int rows) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
     EACH(strip, strips)
-        EACH(i, STRIP_SUMS) asm volatile("" : SUM_OPERAND(sums[strip][i])::"memory");
+        EACH(i, STRIP_SUMS)
+            if (2 * i < rows) asm volatile("" : SUM_OPERAND(sums[strip][i])::"memory");
 }

@@ -54,15 +54,19 @@ INLINE void skip_stages(const product_arguments &p, cursor &c, int blocks) {
 }
 
 /* Block `i` of those that the warp takes from a stage, which start at its block `own`. */
-INLINE block_operands operands_in(cursor c, warp_coord warp, lane_places lane, int own, int i) {
+INLINE block_operands operands_in(cursor c, warp_coord warp, lane_places lane, int own, int i,
+                                  int rows) {
     uint32_t stage = stage_offset(c);
-    return {stage + own * BLOCK_STEPS / SWIZZLE_STEPS * SWIZZLE_TILE_BYTES, i * BLOCK_STEPS,
-            stage + stage_weights(warp.warpgroup_n * STRIPS) + (own + i) * BLOCK_BYTES, lane,
-            stage + stage_x_scales(own + i)};
+    return {stage + own * BLOCK_STEPS / SWIZZLE_STEPS * SWIZZLE_TILE_BYTES,
+            i * BLOCK_STEPS,
+            stage + stage_weights(warp.warpgroup_n * STRIPS) + (own + i) * BLOCK_BYTES,
+            lane,
+            stage + stage_x_scales(own + i),
+            rows};
 }
 
 /* The main loop. Without turns, a warpgroup has one chain of MMAs: all its blocks of the tile. */
-INLINE void sum_chain(const product_arguments &p, tile t, int chain, warp_coord warp,
+INLINE void sum_chain(const product_arguments &p, tile t, int rows, int chain, warp_coord warp,
                       lane_places lane, const decoder &d, const tile_lifts &lifts, cursor &c,
                       total totals[STRIPS][STRIP_SUMS]) {
     int own = warp.warpgroup_k * K_BLOCKS_PER_WARPGROUP;
@@ -72,7 +76,7 @@ INLINE void sum_chain(const product_arguments &p, tile t, int chain, warp_coord 
         acquire_stage(c);
         EACH(i, K_BLOCKS_PER_WARPGROUP) {
             if (i > 0 && i >= left) break;
-            block_operands b = operands_in(c, warp, lane, own, i);
+            block_operands b = operands_in(c, warp, lane, own, i, rows);
             load_weight_scales(b, lifts);
             EACH(batch, BLOCK_MMA_BATCHES) {
                 add_mma_batch(d, b, batch, totals);
@@ -84,21 +88,21 @@ INLINE void sum_chain(const product_arguments &p, tile t, int chain, warp_coord 
         previous = c.stage;
         advance(c, p);
     }
-    finish_totals(totals);
+    finish_totals(totals, rows);
     if (DEFERS_RELEASE && previous >= 0) release_stage(previous);
     if (WARPGROUPS_K > 1) skip_stages(p, c, left + own); /* a short last one has nothing for some */
 }
 
-INLINE void sum_tile(const product_arguments &p, tile t, warp_coord warp, lane_places lane,
-                     const decoder &d, const tile_lifts &lifts, cursor &c,
+INLINE void sum_tile(const product_arguments &p, tile t, int rows, warp_coord warp,
+                     lane_places lane, const decoder &d, const tile_lifts &lifts, cursor &c,
                      total totals[STRIPS][STRIP_SUMS]) {
-    if (CHAIN_TURNS == 1) return sum_chain(p, t, 0, warp, lane, d, lifts, c, totals);
+    if (CHAIN_TURNS == 1) return sum_chain(p, t, rows, 0, warp, lane, d, lifts, c, totals);
     EACH(strip, STRIPS)
         EACH(i, STRIP_SUMS) totals[strip][i] = EMPTY_SUM;
     KEEP_ROLLED
     for (int chain = 0; chain < CHAIN_TURNS; chain++) {
         total sums[STRIPS][STRIP_SUMS] = {};
-        sum_chain(p, t, chain, warp, lane, d, lifts, c, sums);
+        sum_chain(p, t, rows, chain, warp, lane, d, lifts, c, sums);
         EACH(strip, STRIPS)
             EACH(i, STRIP_SUMS) totals[strip][i] += sums[strip][i];
     }
@@ -120,6 +124,15 @@ INLINE void join_warpgroups(warp_coord warp, bool first_tile, total totals[STRIP
     }
 }
 
+/* Calls `work` with the rows to multiply, as a constant, so that each number gets its own code. */
+template <int rows = ROW_STEP, typename function> INLINE void with_rows_of(tile t, function work) {
+    if constexpr (rows < TILE_M) {
+        if (__any_sync(ALL_LANES, t.m + rows < t.end_m))
+            return with_rows_of<rows + ROW_STEP>(t, work);
+    }
+    work(min(rows, TILE_M));
+}
+
 INLINE void run_consumer(const product_arguments &p, warp_coord warp) {
     walk w = start_walk(p), after;
     tile first = tile_at(p, w);
@@ -137,17 +150,23 @@ INLINE void run_consumer(const product_arguments &p, warp_coord warp) {
         }
         requested_terms terms = request_terms(p, t, warp);
         tile_lifts lifts = receive_lifts(lift_of_table, next);
-        total totals[STRIPS][STRIP_SUMS] = {};
-        if (sits_out(t, warp)) skip_stages(p, c, t.end_block - t.first_block);
-        else sum_tile(p, t, warp, lane, d, lifts, c, totals);
-        after = step(p, w);
-        /* A tile's first MMA needs its lifts, so they are requested a tile ahead. */
-        if (LIFTS_SCALES && has_tile(p, after)) next = request_lifts(p, tile_at(p, after), warp);
-        else next = {};
-        if (WARPGROUPS_K > 1) join_warpgroups(warp, w.index == blockIdx.x && !t.resumes, totals);
-        if (warp.warpgroup_k > 0) continue;
-        if (RANGE_TURNS > 1 && !sits_out(t, warp)) end_turn(p, t, totals);
-        if (!t.pauses) write_tile(p, make_epilogue(p, t, warp, terms, lifts), c, totals);
+        with_rows_of(
+            t, [&](int rows) __attribute__((always_inline)) {
+                total totals[STRIPS][STRIP_SUMS] = {};
+                if (sits_out(t, warp)) skip_stages(p, c, t.end_block - t.first_block);
+                else sum_tile(p, t, rows, warp, lane, d, lifts, c, totals);
+                after = step(p, w);
+                /* A tile's first MMA needs its lifts, so they are requested a tile ahead. */
+                if (LIFTS_SCALES && has_tile(p, after))
+                    next = request_lifts(p, tile_at(p, after), warp);
+                else next = {};
+                if (WARPGROUPS_K > 1)
+                    join_warpgroups(warp, w.index == blockIdx.x && !t.resumes, totals);
+                if (warp.warpgroup_k > 0) return;
+                if (RANGE_TURNS > 1 && !sits_out(t, warp)) end_turn(p, t, totals);
+                if (!t.pauses)
+                    write_tile(p, make_epilogue(p, t, rows, warp, terms, lifts), c, totals);
+            });
     }
 }
 
@@ -165,6 +184,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     make_schedule(p);
     __syncthreads();
     start_writer();
+    if (!SCHEDULE_IS_STATIC && p.knows_routing && warp == CONSUMER_WARPS && elected()) {
+        walk first = start_walk(p);
+        if (has_tile(p, first))
+            prefetch_operands(p, &x_map, tile_at(p, first)), prefetch_lifts(p, tile_at(p, first));
+    }
 
     if (warp >= CONSUMER_WARPS) {
         lend_registers<HELPER_REGISTERS>();

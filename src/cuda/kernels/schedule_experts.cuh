@@ -34,7 +34,7 @@ INLINE void count_tiles(const product_arguments &p) {
 }
 
 INLINE void make_schedule(const product_arguments &p) {
-    await_previous_kernel();
+    if (!p.knows_routing) await_previous_kernel();
     KEEP_ROLLED
     for (int e = threadIdx.x; e < p.routing.experts; e += THREADS)
         schedule(p)[e].row = max(0, min(__ldcg(p.routing.ends + e), p.m));

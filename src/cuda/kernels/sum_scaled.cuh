@@ -59,7 +59,7 @@ INLINE void add_mma_batch(const decoder &d, const block_operands &b, int,
                     bool repeats = X_SCALE_IN_SUM && !IS_GATED && strip > 0;
                     scales[strip] = repeats ? scales[0] : read_scales(b, strip, chunk);
                 }
-                await_multiplies(partials, STRIPS_AT_ONCE);
+                await_multiplies(partials, STRIPS_AT_ONCE, b.rows);
                 EACH(i, STRIPS_AT_ONCE)
                     add_partial(scales[first_strip + i], partials[i], totals[first_strip + i]);
             }
@@ -69,7 +69,7 @@ INLINE void add_mma_batch(const decoder &d, const block_operands &b, int,
 
 /* With DEFERS_RELEASE, the next block's MMA has shown that a stage's scales were read. The last has
  * none. */
-INLINE void finish_totals(total[STRIPS][STRIP_SUMS]) {
+INLINE void finish_totals(total[STRIPS][STRIP_SUMS], int) {
     if (DEFERS_RELEASE) settle_reads();
 }
 

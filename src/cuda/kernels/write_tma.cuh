@@ -38,6 +38,7 @@ INLINE void fill_swizzle_tile(const product_arguments &p, const epilogue &e, int
     uint32_t at =
         start + swizzled_offset(lane / 16 * 8 + lane % 8, e.warp.first_row / 8 + lane / 8 % 2);
     EACH(two, STRIP_ACC_FRAGMENTS / 2) {
+        if (16 * two >= e.rows) break;
         uint32_t pairs[4];
         EACH(i, 2) {
             float values[4];
@@ -57,6 +58,7 @@ INLINE void copy_out(const product_arguments &p, const epilogue &e, int strip, u
     int n = strip_column(p, e.t, e.warp, strip) - e.warp.first_row + 2 * lane;
     uint8_t *to = y_address(p, e.t.m + row, n);
     sync_warpgroup(e.warp);
+    if (ROW_STEP < TILE_M) end = min(end, e.t.end_m - e.t.m);
     KEEP_ROLLED
     for (; row < end; row += COPIED_AT_ONCE) {
         uint32_t pairs[COPIED_AT_ONCE];

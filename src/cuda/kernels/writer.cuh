@@ -27,6 +27,7 @@ INLINE void store_pair(const product_arguments &p, uint8_t *to, bool has_row, in
 
 INLINE void store_acc_fragment(const product_arguments &p, const epilogue &e, int strip, int j,
                                const total totals[STRIPS][STRIP_SUMS]) {
+    if (8 * j >= e.rows) return;
     float values[4];
     output_values(p, e, strip, j, totals, values);
     /* In 16 bits, lanes with adjacent columns trade, so that a store fills whole sectors. */
