@@ -1,12 +1,14 @@
-"""A real model that another package quantizes, saves and runs. Skipped without that package."""
+"""A real model that other packages quantize, save and run. It is slow, and needs both of them."""
 
 import pytest
 import torch
+from compressed import calibrate, save
 from oracle import relative_error
 
 from nibblemm.torch import Linear, from_pretrained
 
 transformers = pytest.importorskip("transformers")
+bitsandbytes = pytest.importorskip("bitsandbytes")
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "The capital of France is Paris. A matrix product with four-bit weights reads fewer bytes."
@@ -32,7 +34,6 @@ def error_against_the_maker(folder):
 
 @pytest.mark.parametrize(("kind", "nested"), [("nf4", True), ("fp4", False)])
 def test_bitsandbytes(kind, nested, tmp_path, monkeypatch):
-    bitsandbytes = pytest.importorskip("bitsandbytes")
     # Its kernel for CPUs with AVX512-BF16 would round X to bf16.
     monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False)
     config = transformers.BitsAndBytesConfig(
@@ -46,22 +47,7 @@ def test_bitsandbytes(kind, nested, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("bits", "symmetric"), [(4, False), (8, True)])
 @torch.no_grad()
 def test_compressed_tensors(bits, symmetric, tmp_path):
-    maker = pytest.importorskip("compressed_tensors")
-    from compressed_tensors.quantization.utils import calculate_qparams
-
     weights = {"num_bits": bits, "symmetric": symmetric, "strategy": "group", "group_size": 64}
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    config = maker.quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
-    maker.quantization.apply_quantization_config(model := load(NAME), config)
-    for layer in model.modules():
-        if hasattr(layer, "weight_scale"):
-            extremes = layer.weight.unflatten(1, (-1, 64)).aminmax(dim=-1)
-            scale, zero = calculate_qparams(*extremes, layer.quantization_scheme.weights)
-            layer.weight_scale.copy_(scale)
-            if not symmetric:
-                layer.weight_zero_point.copy_(zero)
-    compressor = maker.ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(tmp_path, max_shard_size="30MB")
-    compressor.update_config(tmp_path)
+    calibrate(model := load(NAME), {"group_0": {"targets": ["Linear"], "weights": weights}})
+    save(model, tmp_path, max_shard_size="30MB")
     assert error_against_the_maker(tmp_path) < 1e-4

@@ -1,8 +1,11 @@
 """Readers of other tools' layouts. Each keeps the codes as they are, and gives a `Weight`.
 
-`gptq`, `awq`, `bitsandbytes`, `compressed_tensors`, `fp8` and `higgs` need torch. Each has
+All but `gguf`, which needs the package of that name, need torch. Each has
 `read(tensors, config, name="")`: one layer's tensors by their names after the layer's, the
 checkpoint's `quantization_config`, and the layer's name, for configs that tell layers apart. Each
 lists as `MEMBERS` the tensors that it reads. Those whose configs can describe other layouts have
-`check(config, name="")`, which refuses them with no tensors. `gguf` needs the package of that name.
+`check(config, name="")`, which refuses them with no tensors.
+
+`mxfp4` and `modelopt` also have `read_stack(tensors, config, name="", interleaved=False)`, for
+experts that are saved together. With `interleaved`, the even rows, which are the gate's, go first.
 """

@@ -4,7 +4,13 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "higgs")
+METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "higgs", "mxfp4", "modelopt")
+_OWN_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+CONFIG_FILES = tuple(_OWN_FILES)
 
 
 def quantization_config(
@@ -14,15 +20,19 @@ def quantization_config(
     for key in ("quantization_config", "compression_config"):
         if found := model.get(key) or (model.get("text_config") or {}).get(key):
             return read_json("quantize_config.json") | found
-    for method, name in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):
+    for name, method in _OWN_FILES.items():
         if found := read_json(name):
             return {"quant_method": method} | found
     return {}
 
 
 def method_in(quantization: Mapping[str, Any]) -> Any:
-    is_bitsandbytes = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
-    return quantization.get("quant_method", "bitsandbytes" if is_bitsandbytes else None)
+    """Older configs of bitsandbytes' and ModelOpt's do not name it."""
+    if "quant_method" in quantization:
+        return quantization["quant_method"]
+    if quantization.get("load_in_4bit") or quantization.get("load_in_8bit"):
+        return "bitsandbytes"
+    return "modelopt" if quantization.keys() & {"quant_algo", "quantization"} else None
 
 
 def reader_for(quantization: Mapping[str, Any]) -> Any:

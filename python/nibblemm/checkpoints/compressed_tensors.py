@@ -1,4 +1,4 @@
-"""compressed-tensors' integer and FP8 layouts, as llm-compressor writes them."""
+"""compressed-tensors' integer, FP8 and FP4 layouts, as llm-compressor writes them."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nibblemm._weight import Weight
-from nibblemm.checkpoints import _parts
+from nibblemm.checkpoints import _compressed_fp4, _parts
 from nibblemm.checkpoints._parts import (
     FLOATS,
     Config,
@@ -28,6 +28,7 @@ MEMBERS = (
     "weight_g_idx",
     "input_scale",
     "input_zero_point",
+    *_compressed_fp4.MEMBERS,
 )
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -144,8 +145,11 @@ def _describe(config: Config, name: Name) -> tuple[str, str, Config, Config]:
         raise ValueError("sparse storage is not supported")
     group = _group_of(config, name)
     _parts.refuse_if_set(group, "output_activations")
-    layout = setting(group, "format", _FORMATS, config.get("format"))
+    layout = setting(group, "format", (*_FORMATS, *_compressed_fp4.SCHEMES), config.get("format"))
     weights, inputs = group["weights"], group.get("input_activations") or {}
+    if scheme := _compressed_fp4.SCHEMES.get(layout):
+        _compressed_fp4.check(scheme, weights)
+        return layout, scheme, weights, {}
     if (family := _FAMILIES.get((_kind(weights), _kind(inputs)))) is None:
         activations = _kind(inputs) or "floating-point"
         raise ValueError(f"{_kind(weights)} weights with {activations} activations are unsupported")
@@ -169,7 +173,9 @@ def _check_groups(family: str, cols: int, inputs: Config) -> None:
 
 
 def check(config: Config, name: Name = "") -> None:
-    _, family, weights, inputs = _describe(config, name)
+    layout, family, weights, inputs = _describe(config, name)
+    if layout in _compressed_fp4.SCHEMES:
+        return
     rows, cols = _block(weights, -1, -1)
     if _is_block_fp8(family, (rows, cols), inputs):
         return
@@ -182,6 +188,8 @@ def check(config: Config, name: Name = "") -> None:
 def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
     """Gives the scheme that the config describes, with its rounding of activations."""
     layout, family, weights, inputs = _describe(config, name)
+    if layout in _compressed_fp4.SCHEMES:
+        return _compressed_fp4.read(tensors, family)
     bits, is_fp8 = weights.get("num_bits", 8), family.startswith("fp8")
 
     has_spare_bits = False

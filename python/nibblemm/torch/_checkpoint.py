@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nibblemm._container import FilePath
-from nibblemm.checkpoints._config import quantization_config
+from nibblemm.checkpoints._config import CONFIG_FILES, quantization_config
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_CONFIGS = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
+_CONFIGS = ("config.json", "generation_config.json", *CONFIG_FILES)
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 

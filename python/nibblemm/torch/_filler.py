@@ -16,7 +16,7 @@ from nibblemm.torch._choice import dense_partner
 from nibblemm.torch._completion import matches
 from nibblemm.torch._dense import holder_of, is_stack, key_at, place_of
 from nibblemm.torch._replace import put_weight
-from nibblemm.torch._saved_layers import LayerReader, Layers, layers_among
+from nibblemm.torch._saved_layers import LayerReader, Layers, layers_among, stacks_among
 from nibblemm.torch._saved_names import SavedNames
 from nibblemm.torch._scaled_activation import find_activation, scale_activation
 
@@ -39,14 +39,22 @@ class Filler:
         self.unused: list[str] = []
 
     def fill(self, saved_names: list[str], layout: Any, config: Mapping[str, Any]) -> None:
-        keys = {saved: self.names.key_of(saved) for saved in self.names.in_order(saved_names)}
+        of_the_cache = getattr(layout, "OF_THE_CACHE", ())
+        wanted = (
+            saved
+            for saved in saved_names
+            if saved.rpartition(".")[2] not in of_the_cache or self._are_parameters([saved])
+        )
+        keys = {saved: self.names.key_of(saved) for saved in self.names.in_order(wanted)}
+        reader = LayerReader(self.model, self.names, layout, config, self._read)
+        if hasattr(layout, "read_stack"):
+            self._fill_stacks(keys, reader)
         sources: dict[str, Layers] = defaultdict(dict)
         for saved, members in layers_among(keys, layout.MEMBERS).items():
             if not self._are_parameters([f"{saved}.{m}" for m in members if m != "weight"]):
                 sources[self.names.key_of(f"{saved}.weight")][saved] = members
                 for member in members:
                     del keys[f"{saved}.{member}"]
-        reader = LayerReader(self.model, self.names, layout, config, self._read)
         for key, layers in sources.items():
             if key in self.state or not (self._is_ignored(key) or self.is_other_class):
                 for made, weight in reader.read(key, layers).items():
@@ -65,6 +73,14 @@ class Filler:
                 with blaming(saved):
                     self._load_tensor(saved, key)
         self._complete()
+
+    def _fill_stacks(self, keys: dict[str, str], reader: LayerReader) -> None:
+        """Those whose experts are saved together. Their tensors leave `keys`."""
+        for saved, members in stacks_among(keys, reader.layout.MEMBERS).items():
+            if is_stack(self.model, place := self.names.key_of(saved)):
+                self._replace(place, reader.read_stack(saved, members))
+                for key in members.values():
+                    del keys[key]
 
     def _read(self, saved: str) -> torch.Tensor:
         return self.checkpoint.tensor(saved, self.device)

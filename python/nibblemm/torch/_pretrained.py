@@ -49,8 +49,8 @@ def from_pretrained(
 ) -> Any:
     """A transformers model, in evaluation mode, from a checkpoint that another tool quantized.
 
-    It reads GPTQ, AWQ, bitsandbytes, compressed-tensors, FP8 and HIGGS, without their
-    packages. The codes stay as they are, and no quantized layer or expert is ever dense.
+    It reads GPTQ, AWQ, bitsandbytes, compressed-tensors, FP8, HIGGS, MXFP4 and ModelOpt, without
+    their packages. The codes stay as they are, and no quantized layer or expert is ever dense.
 
     dtype: of the activations and the dense tensors. By default the checkpoint's.
     model_class: such as `AutoModelForCausalLM`. By default the checkpoint's architecture.

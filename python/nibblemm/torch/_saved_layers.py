@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -27,6 +27,20 @@ def layers_among(keys: Iterable[str], members: Iterable[str]) -> Layers:
             if key.endswith(f".{member}"):
                 layers[key.removesuffix(f".{member}")].append(member)
     return {name: found for name, found in layers.items() if found not in (["weight"], ["scales"])}
+
+
+def stacks_among(keys: Collection[str], members: Collection[str]) -> dict[str, dict[str, str]]:
+    """By a stack's name, the key of each member. Experts that are saved together have keys such as
+    `down_proj_scales`, and their `weight` is `down_proj` itself."""
+    stacks: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in keys:
+        for member in members:
+            if key.endswith(f"_proj_{member}"):
+                name = key.removesuffix(f"_{member}")
+                stacks[name][member] = key
+                if "weight" in members and name in keys:
+                    stacks[name]["weight"] = name
+    return stacks
 
 
 @contextmanager
@@ -63,6 +77,15 @@ class LayerReader:
                 with suppress(ValueError):
                     return self._fitting(self._by_members(layers))
                 raise
+
+    def read_stack(self, saved: str, keys: dict[str, str]) -> Weight:
+        """Experts that are saved together. `keys` has that of each member."""
+        key = self.names.key_of(saved)
+        interleaved = layout_of(*holder_of(self.model, key)).is_interleaved
+        tensors = {member: self.read_tensor(name) for member, name in keys.items()}
+        with blaming(saved), malformed_config():
+            weight = self.layout.read_stack(tensors, self.config, saved, interleaved=interleaved)
+            return self._fitting({key: weight})[key]
 
     def _decode(self, name: str, members: list[str], read: Callable[[str], Tensor]) -> Weight:
         tensors = {member: read(f"{name}.{member}") for member in members}
