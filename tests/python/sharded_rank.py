@@ -33,7 +33,15 @@ def compare(whole, sharded, x):
 
 def shards_hold_the_same_weights(mesh):
     halves = torch.cat([torch.randperm(256), 256 + torch.randperm(256)])
-    for scheme in ("w3a16-g64-zp", "w8a16-zp", "lut3x2-g256", "w4a4-h128", "fp8-b128"):
+    for scheme in (
+        "w3a16-g64-zp",
+        "w8a16-zp",
+        "lut3x2-g256",
+        "w4a4-h128",
+        "fp8-b128",
+        "mxfp4",
+        "nvfp4",
+    ):
         whole = layer(scheme, 256, 512, perm=halves)
         for axis, style in enumerate([ColumnParallel(), RowParallel()]):
             shard = parallelize_module(copy.deepcopy(whole), mesh, style)
@@ -64,6 +72,7 @@ def bad_cuts_are_refused_by_name(mesh):
         (layer("w4a8", 9, 64), ColumnParallel(), "N = 9 does not divide"),
         (layer("fp8-b128", 128, 64), ColumnParallel(), "a block of scales"),
         (layer("nf4-g64", 8, 192), RowParallel(), "a group of 64"),
+        (layer("nvfp4", 8, 48), RowParallel(), "a group of 16"),
         (layer("w4a4-h64", 8, 64), RowParallel(), "a Hadamard block of 64"),
         (layer("lut2x2", 8, 66), RowParallel(), "a pair"),
         (layer("w4a8", 8, 64, perm=torch.randperm(64)), RowParallel(), "the permutation"),

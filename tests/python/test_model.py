@@ -63,7 +63,7 @@ def test_the_report_says_what_was_left_and_why():
     assert quantize_model(model, "w8a8").left["twin"] == "already quantized"
 
 
-@pytest.mark.parametrize("scheme", ["nf4-g32", "lut3-g32", "w8a8"])
+@pytest.mark.parametrize("scheme", ["nf4-g32", "lut3-g32", "w8a8", "mxfp4", "nvfp4"])
 def test_the_model_computes_with_its_dequantized_weights(scheme):
     dense = Model().eval()
     model = copy.deepcopy(dense)

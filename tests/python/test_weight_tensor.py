@@ -124,7 +124,7 @@ def test_new_values_are_quantized_in_place(scheme, device):
 
 
 @goes_dense
-@pytest.mark.parametrize("scheme", ["w4a16-g32", "w8a16", "nf4-g64"])
+@pytest.mark.parametrize("scheme", ["w4a16-g32", "w8a16", "nf4-g64", "mxfp4", "nvfp4"])
 def test_new_values_in_a_part_leave_the_rest_as_it_was(scheme):
     weight = Linear.from_dense(nn.Linear(128, 70), scheme).weight
     before, new = weight.dequantize(), torch.randn(30, 128)
