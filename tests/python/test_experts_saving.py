@@ -1,13 +1,14 @@
 """Mixtures of experts in states, files and folders."""
 
 import json
+import pickle
 
 import pytest
 import torch
 from tiny_models import IDS, MIXTURES, from_pretrained, mixture, stacks_of
 
 import nibblemm as nm
-from nibblemm.torch import load_model, quantize_model, save_model
+from nibblemm.torch import dequantize_model, load_model, quantize_model, save_model
 
 SCHEME, EXPERTS = "w4a16-g32", "model.layers.0.mlp.experts"
 LAYOUTS = ["mixtral", "gpt_oss", "llama4_text"]
@@ -86,6 +87,48 @@ def test_quantize_while_loading_then_save_and_reload(kind, tmp_path):
         assert torch.equal(AutoModel.from_pretrained(tmp_path)(IDS)[0], model.model(IDS)[0])
     again.dequantize().save_pretrained(tmp_path / "back")
     assert torch.equal(from_pretrained(tmp_path / "back")(IDS).logits, again(IDS).logits)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_the_device_gets_one_dense_expert_at_a_time(kind, device, tmp_path, monkeypatch):
+    from transformers import core_model_loading
+
+    asked, read = {}, core_model_loading._materialize_copy
+
+    def spy(tensor, device, dtype):
+        found = read(tensor, device, dtype)
+        asked[tuple(found.shape)] = device
+        return found
+
+    monkeypatch.setattr(core_model_loading, "_materialize_copy", spy)
+    dense = mixture(kind, intermediate_size=96)
+    dense.save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, {"*.experts.*": SCHEME}, device_map={"": device})
+    # The map's CPU is a torch.device, so it differs from the "cpu" that a converter asks for.
+    of_experts = {where for shape, where in asked.items() if {*shape[-2:]} in ({64, 96}, {64, 192})}
+    assert of_experts == {"cpu"}
+    assert asked[50, 64] == device
+    assert [w.device for w in stacks_of(model).values()] == [device] * 2
+    model.dequantize().save_pretrained(tmp_path / "back")
+    assert torch.equal(from_pretrained(tmp_path / "back")(IDS).logits, model.cpu()(IDS).logits)
+
+
+def test_a_state_of_the_first_release_brings_its_quantized_router():
+    router = "model.layers.0.mlp.router.gate"
+    old, model, empty = (mixture("afmoe", num_dense_layers=0) for _ in range(3))
+    quantize_model(old, {"*.router.gate": SCHEME, "*.experts.*": None, "*": SCHEME})
+    state = old.state_dict()
+    for target, assign in ((model, False), (empty.to("meta"), True)):
+        quantize_model(target, SCHEME)
+        with pytest.warns(UserWarning, match="now dense"):
+            target.load_state_dict(state, assign=assign)
+        assert torch.equal(target.get_submodule(router).packed, old.get_submodule(router).packed)
+    assert_same(model, old)
+    assert b"nibblemm" not in pickle.dumps(dequantize_model(model))
+    quantize_model(model, {"*.experts.*": None, "*": SCHEME})
+    del state[f"{router}.scales"]
+    with pytest.raises(RuntimeError, match=f"size mismatch for {router}"):
+        pickle.loads(pickle.dumps(model)).load_state_dict(state)
 
 
 def test_a_missing_member_is_named(tmp_path):

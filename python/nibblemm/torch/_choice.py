@@ -24,6 +24,7 @@ from nibblemm.torch._dense import (
 from nibblemm.torch._holder import holds_quantized
 from nibblemm.torch._offload import check_not_on_disk
 
+A_ROUTER = "a router"
 _ROUTER = re.compile(r"(?:^|\.)(gate|\w*router)(?=\.|$)")
 
 
@@ -90,14 +91,14 @@ def choose_layers(
     for name, module in model.named_modules(remove_duplicate=False):
         if not is_linear(module):
             for key, why in _other_matrices(name, module).items():
-                left[key] = "a router" if _router_path(model, key) else why
+                left[key] = A_ROUTER if _router_path(model, key) else why
         for place, layer, reason in _places_in(model, name, module, subclasses):
             places.append(place)
             scheme = _layers.first_match(patterns, place)
             if reason:
                 left[place] = reason
             elif _is_spared_router(model, place, patterns):
-                left[place] = "a router"
+                left[place] = A_ROUTER
             elif scheme is None or (wanted and not wanted(place, layer)):
                 left[place] = "not selected"
             else:

@@ -11,6 +11,7 @@ from nibblemm.torch._experts import Experts, Extension, retract
 from nibblemm.torch._linear import Linear
 from nibblemm.torch._parameter import format_of
 from nibblemm.torch._replace import restore_layer
+from nibblemm.torch._routers import forget_routers
 from nibblemm.torch._state import turned_if_conv1d
 
 
@@ -63,6 +64,7 @@ def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> nn.M
     _dequantize_experts(model, dtype)
     for module in model.modules():
         _description.forget_quantizer(module)
+        forget_routers(module)
     return model
 
 

@@ -16,6 +16,7 @@ from nibblemm.torch._description import METHOD
 from nibblemm.torch._holder import holds_quantized
 from nibblemm.torch._parameter import parameter_of
 from nibblemm.torch._replace import put_weight
+from nibblemm.torch._routers import let_routers_load
 from nibblemm.torch._stacks import quantize_for
 from nibblemm.torch._state import state_of, weight_from
 
@@ -54,10 +55,13 @@ def choose(model: nn.Module, settings: Any, wanted: _layers.Filter) -> dict[str,
     if not chosen:
         reasons = "; ".join(sorted(set(left.values())))
         raise ValueError(f"no layer of {type(model).__name__} would be quantized: {reasons}")
+    let_routers_load(model, left)
     return chosen
 
 
-def quantize_layer(model: nn.Module, place: str, dense: Tensor, scheme: str, search: bool) -> None:
+def quantize_layer(
+    model: nn.Module, place: str, dense: Tensor, scheme: str, search: bool, device: Any = None
+) -> None:
     """`dense` is the weight that a loader has read for the layer or the stack."""
     key = key_at(model, place)
     module, name = holder_of(model, key)
@@ -65,7 +69,7 @@ def quantize_layer(model: nn.Module, place: str, dense: Tensor, scheme: str, sea
         return
     if dense.shape != (shape := getattr(module, name).shape):
         raise ValueError(f"{key} is {dense.shape}; the model needs {shape}")
-    put_weight(model, place, quantize_for(model, place, dense, scheme, search))
+    put_weight(model, place, quantize_for(model, place, dense, scheme, search, device))
 
 
 def _set(model: nn.Module, place: str, value: nn.Module | nn.Parameter) -> None:

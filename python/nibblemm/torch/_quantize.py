@@ -11,6 +11,7 @@ from nibblemm.torch import _layers
 from nibblemm.torch._choice import choose_layers
 from nibblemm.torch._dense import key_at
 from nibblemm.torch._replace import put_weight
+from nibblemm.torch._routers import let_routers_load
 from nibblemm.torch._stacks import quantize_for
 
 
@@ -75,6 +76,7 @@ def quantize_model(
     if progress is None:
         progress = sys.stderr is not None and sys.stderr.isatty()
 
+    let_routers_load(model, left)
     before = _parameter_bytes(model)
     for done, names in enumerate(tied.values(), 1):
         first = names[0]

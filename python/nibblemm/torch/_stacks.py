@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +18,13 @@ from nibblemm.torch._linear import quantize_matrix
 _SYMMETRIC = re.compile(r"w(?P<bits>\d)a16(-g\d+)?")
 
 
-def _quantize_stack(dense: Tensor, layout: Layout, scheme: str, search: bool) -> Weight:
-    """One expert at a time, so that the model's order is never undone for all of them at once."""
+def _quantize_stack(
+    dense: Tensor, layout: Layout, scheme: str, search: bool, device: Any
+) -> Weight:
+    """One expert at a time, so that they are never all reordered or moved at once."""
 
     def expert(e: int, scale_dtype: str | None = None) -> Weight:
-        matrix = layout.to_stack(dense.detach()[e]).contiguous()
+        matrix = layout.to_stack(dense.detach()[e].to(device)).contiguous()
         return quantize_matrix(matrix, scheme, search=search, scale_dtype=scale_dtype)
 
     if dense.is_meta:
@@ -32,13 +35,19 @@ def _quantize_stack(dense: Tensor, layout: Layout, scheme: str, search: bool) ->
     return stack(experts)
 
 
-def quantize_for(model: nn.Module, place: str, dense: Tensor, scheme: str, search: bool) -> Weight:
-    """The weight for a layer or a stack, from values that are laid out as its parameter is."""
+def quantize_for(
+    model: nn.Module, place: str, dense: Tensor, scheme: str, search: bool, device: Any = None
+) -> Weight:
+    """The weight for a layer or a stack, from values that are laid out as its parameter is.
+
+    device: where to make it. By default that of `dense`.
+    """
     module, name = holder_of(model, key_at(model, place))
     with blaming(place):
         if name != "weight":
-            return _quantize_stack(dense, layout_of(module, name), scheme, search)
-        return quantize_matrix(dense.T if is_conv1d(module) else dense, scheme, search=search)
+            return _quantize_stack(dense, layout_of(module, name), scheme, search, device)
+        matrix = (dense.T if is_conv1d(module) else dense).to(device)
+        return quantize_matrix(matrix, scheme, search=search)
 
 
 def alike(weights: Sequence[Weight]) -> list[Weight]:

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.core_model_loading import ConversionOps, WeightRenaming
+from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nibblemm._format import make_format
 from nibblemm.torch import _layers, _loading
-from nibblemm.torch._dense import key_at, module_at, place_of, quantized_shape
+from nibblemm.torch._conversions import forget_added_steps, makes_stacks, with_stacks_on_cpu
+from nibblemm.torch._dense import is_stack, key_at, module_at, place_of, quantized_shape
 from nibblemm.torch._description import METHOD
 from nibblemm.torch._saved_names import renamed
 from nibblemm.torch._scaled_activation import (
@@ -49,7 +51,9 @@ class _QuantizeOp(ConversionOps):
             name = place_of(key)
             dense = value[0] if isinstance(value, list) else value
             scheme, search = self.quantizer.chosen[name], self.quantizer.quantization_config.search
-            _loading.quantize_layer(model, name, dense, scheme, search)
+            _loading.quantize_layer(
+                model, name, dense, scheme, search, self.quantizer.device_of(key)
+            )
             missing_keys.discard(key)
         return passed_on
 
@@ -62,12 +66,17 @@ class _Quantizer(HfQuantizer):
     def __init__(self, quantization_config: NibblemmConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.chosen: dict[str, str] = {}
+        self.device_map: Any = None
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         _loading.refuse_disk(device_map)
+        self.device_map = device_map  # it is called again once "auto" has become a map
+
+    def device_of(self, key: str) -> Any:
+        return get_device(self.device_map, key) if isinstance(self.device_map, dict) else None
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         if self.pre_quantized:
@@ -109,9 +118,12 @@ class _Quantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         """A stack's label goes to the `weight` of its stand-in, and its members go unconverted."""
-        saved = self.quantization_config.saved_layers() if self.pre_quantized else {}
+        if not self.pre_quantized:
+            steps = super().update_weight_conversions(weight_conversions, model)
+            return with_stacks_on_cpu(steps, [p for p in self.chosen if is_stack(model, p)])
+        saved = self.quantization_config.saved_layers()
         places = [place for place, fmt in saved.items() if fmt.experts]
-        kept = [step for step in weight_conversions if not (places and _makes_stacks(step))]
+        kept = [step for step in weight_conversions if not (places and makes_stacks(step))]
         steps = super().update_weight_conversions(kept, model)
         # Some models' renamings spoil a name that is right already. They note each use.
         renamings = copy.deepcopy([step for step in steps if isinstance(step, WeightRenaming)])
@@ -136,13 +148,8 @@ class _Quantizer(HfQuantizer):
         _loading.refuse_disk(getattr(model, "hf_device_map", None))
         _loading.check_arrived(model)
         check_scales_arrived(model)
+        forget_added_steps(model)
         return model
-
-
-def _makes_stacks(step: Any) -> bool:
-    return isinstance(step, WeightConverter) and any(
-        re.search(r"experts\.(gate_up|up|down)_proj$", target) for target in step.target_patterns
-    )
 
 
 def _is_awaited(model: nn.Module, key: str) -> bool:
