@@ -21,9 +21,13 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, blo
             c[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for c in (key_cache, value_cache)
         )
         visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
-        output[start:end] = torch.nn.functional.scaled_dot_product_attention(
-            query[start:end].transpose(0, 1), k, v, visible, scale=how["scale"], enable_gqa=True
-        ).transpose(0, 1)
+        k, v = (t.repeat_interleave(query.shape[1] // len(t), 0) for t in (k, v))
+        scores = query[start:end].transpose(0, 1) @ k.mT * how["scale"]
+        scores = scores.masked_fill(~visible, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if how["s_aux"] is not None:  # gpt-oss has a sink in each head
+            total = total.logaddexp(how["s_aux"][:, None, None])
+        output[start:end] = ((scores - total).exp().to(v.dtype) @ v).transpose(0, 1)
 
 
 torch.ops._C.init_cpu_memory_env = lambda *_: None

@@ -1,6 +1,8 @@
 """Starting vLLM, and comparing it with transformers."""
 
+import os
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +19,9 @@ SETTINGS |= {"gpu_memory_utilization": 0.03, "kernel_config": {"enable_jit_warmu
 SETTINGS |= {"dtype": str(DTYPE).removeprefix("torch."), "enforce_eager": True}
 if not ON_GPU:
     SETTINGS |= {"worker_cls": "cpu_worker.Worker", "compilation_config": {"custom_ops": ["none"]}}
+COMPILED = {"enforce_eager": False}
+if ON_GPU:
+    COMPILED |= {"compilation_config": {"cudagraph_capture_sizes": [1, 4]}}
 
 
 def scheme(name, **options):
@@ -65,6 +70,11 @@ def assert_agrees(llm, model, tokens=TOKENS, rounds_x=False, **options):
     tokens, found = served(llm, tokens, **options)
     tolerance = (0.25 if rounds_x else 0.05) if ON_GPU else (0.05 if rounds_x else 1e-3)
     torch.testing.assert_close(found, log_probabilities(model, tokens), rtol=0, atol=tolerance)
+
+
+def compiled_kernels():
+    files = Path(os.environ["NIBBLEMM_CACHE_DIR"]).rglob("*")
+    return {file: file.stat().st_ino for file in files if file.is_file()}
 
 
 def layer_of(llm, name):

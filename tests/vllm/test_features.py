@@ -1,23 +1,27 @@
 """The plug-in beside vLLM's other features, and where it stands aside."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import checkpoints
 import pytest
 import torch
-import transformers
 from checkpoints import llama, write, write_state
-from engines import DTYPE, ON_GPU, TOKENS, assert_agrees, on_a_gpu, scheme, served, serving
+from engines import (
+    COMPILED,
+    DTYPE,
+    ON_GPU,
+    TOKENS,
+    assert_agrees,
+    compiled_kernels,
+    on_a_gpu,
+    scheme,
+    served,
+    serving,
+)
 
 import nibblemm as nm
 from nibblemm.torch import from_pretrained, quantize_model
-
-COMPILED = {"enforce_eager": False}
-if ON_GPU:
-    COMPILED |= {"compilation_config": {"cudagraph_capture_sizes": [1, 4]}}
 
 
 def test_lora(tmp_path):
@@ -104,19 +108,14 @@ def test_compiled_code_quantizes_x(tmp_path, kind):
 @on_a_gpu
 def test_no_request_compiles_a_kernel(tmp_path):
     """Its scheme is no other test's, so that the cache holds none of these kernels."""
-
-    def kernels():
-        files = Path(os.environ["NIBBLEMM_CACHE_DIR"]).rglob("*")
-        return {file: file.stat().st_ino for file in files if file.is_file()}
-
     llama().save_pretrained(tmp_path)
-    at_first = kernels()
+    at_first = compiled_kernels()
     with serving(tmp_path, **scheme("nf3-g32")) as llm:
-        loaded = kernels()
+        loaded = compiled_kernels()
         for length in (2, 5, 9, 20, 40, 70, 100, 120):
             served(llm, (TOKENS * 10)[:length])
     assert len(loaded) > len(at_first)
-    assert kernels() == loaded
+    assert compiled_kernels() == loaded
 
 
 @on_a_gpu
@@ -139,29 +138,6 @@ def test_a_layer_that_we_cannot_serve_keeps_the_kernel_of_vllm(tmp_path, log):
     assert f"4 by vLLM's CompressedTensorsLinearMethod ({reason}); 4 in w4a16-g128" in log[-1]
 
 
-@on_a_gpu
-def test_experts_keep_the_kernels_of_vllm(tmp_path, log):
-    sizes = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
-    model = llama(transformers.Qwen3MoeForCausalLM, **sizes)
-    tensors, config = checkpoints.compressed_w4a16()
-    shapes = dict(checkpoints.linear_layers(model))
-    state = {k: v for k, v in model.state_dict().items() if "_proj" not in k}
-    for block, expert, part in torch.cartesian_prod(*map(torch.arange, (2, 4, 3))).tolist():
-        shapes[f"model.layers.{block}.mlp.experts.{expert}.{('gate', 'up', 'down')[part]}_proj"] = (
-            256,
-            256,
-        )
-    for name, shape in shapes.items():
-        state |= {f"{name}.{member}": tensor for member, tensor in tensors(*shape).items()}
-    write_state(tmp_path, model, state, config | {"ignore": ["lm_head", "re:.*mlp.gate$"]})
-    with serving(tmp_path, quantization=None) as llm:
-        tokens, wanted = served(llm)
-    with serving(tmp_path) as llm:
-        torch.testing.assert_close(served(llm, tokens, 1)[1][:-1], wanted, rtol=0, atol=0.05)
-    assert "4 in w4a16-g128" in log[-1]
-    assert "2 of experts by vLLM's" in log[-1]
-
-
 def test_stacked_experts_reach_vllm_as_they_are_whatever_their_name():
     from nibblemm.vllm._checkpoint import Checkpoint
 
@@ -171,7 +147,7 @@ def test_stacked_experts_reach_vllm_as_they_are_whatever_their_name():
     checkpoint = Checkpoint(config, {key: [*t.shape] for key, t in state.items()}, True)
     passed = dict(checkpoint.decode(state.items(), torch.device("cpu"), DTYPE))
     assert all(passed[key] is tensor for key, tensor in state.items())
-    assert checkpoint.refused == {name: "experts"}
+    assert checkpoint.refused == {name: "stacked tensors"}
 
 
 def test_a_method_that_we_cannot_read_stays_with_vllm(tmp_path, log):

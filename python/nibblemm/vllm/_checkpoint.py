@@ -25,6 +25,13 @@ from nibblemm.torch._parameter import storage_of, tensor_of
 from nibblemm.torch._saved_layers import layers_among, malformed_config
 from nibblemm.torch._state import weight_from
 
+RENAMED_BLOCK = ".block_sparse_moe.", ".mlp."
+"""vLLM keeps the name in Mixtral's first files, and transformers has the second."""
+EXPERTS = "experts"
+"""The reason to leave them to vLLM, until a layer of ours claims them."""
+_GROUP_AXES = {"scales": 0, "weight_scale": 1, "weight_scale_inv": 1}
+"""Of the layouts that vLLM reads too: the axis of the scales that runs along K."""
+
 
 def saved_shapes(model: str, revision: str | None) -> dict[str, list[int]]:
     """Of the tensors that vLLM may load: a folder's index rules out other files but Mistral's."""
@@ -56,6 +63,8 @@ class Checkpoint:
         if method_in(config) == METHOD and hasattr(Settings(**config), "scaled_activations"):
             raise ValueError("vLLM's models have no place for the checkpoint's scaled_activations")
         layers = layers_among(shapes, self._layout().MEMBERS) if config else {}
+        if method_in(config) == METHOD:  # a stack's label lies under its own name
+            layers |= {name: [*layers[name], "weight"] for name in layers.keys() & shapes.keys()}
         if config and not layers:
             raise ValueError(
                 "the config says that the model is quantized, but no safetensors file holds a "
@@ -65,12 +74,22 @@ class Checkpoint:
         reasons = {name: self._refusal(name, stacked) for name in layers} if has_stock else {}
         self._members = {name: found for name, found in layers.items() if not reasons.get(name)}
         self._waiting: dict[str, dict[str, Tensor]] = {}
+        self._experts = {
+            name: found for name, found in layers.items() if is_within(name, [EXPERTS])
+        }
+        self._groups = {
+            name: shape[axis]
+            for name in (self._experts if has_stock else ())
+            for member, axis in _GROUP_AXES.items()
+            if len(shape := shapes.get(f"{name}.{member}", [])) == 2
+        }
 
-        # These three go by vLLM's names for the layers, before it joins any.
+        # These four go by vLLM's names for the layers, before it joins any.
         self.quantized = set(self._members)
         self.refused = {name: reason for name, reason in reasons.items() if reason}
         weights = {key.removesuffix(".weight") for key in shapes if key.endswith(".weight")}
         self.dense = weights - layers.keys()
+        self._saved_names = {name: name for name in self._experts}
 
         self.latest: Any = None
         """The tensor that the model is loading, if it is quantized."""
@@ -79,8 +98,8 @@ class Checkpoint:
         return _OwnLayout if method_in(self.config) == METHOD else reader_for(self.config)
 
     def _refusal(self, name: str, stacked: set[str]) -> str | None:
-        if name in stacked or is_within(name, ["experts"]):
-            return "experts"
+        if name in stacked:
+            return "stacked tensors"
         if is_within(name, ["embed_tokens"]):
             return "an embedding"
         try:
@@ -88,7 +107,7 @@ class Checkpoint:
                 self._layout().check(self.config, name)
         except ValueError as refusal:
             return str(refusal)
-        return None
+        return EXPERTS if is_within(name, [EXPERTS]) else None
 
     def rename(self, new_key: Callable[[str], str | None]) -> None:
         def new(name: str) -> str:
@@ -96,6 +115,23 @@ class Checkpoint:
 
         self.quantized, self.dense = set(map(new, self.quantized)), set(map(new, self.dense))
         self.refused = {new(name): reason for name, reason in self.refused.items()}
+        self._saved_names = {new(name): saved for name, saved in self._saved_names.items()}
+
+    def experts_at(self, prefix: str) -> dict[str, str]:
+        """The quantized parts of a layer of experts: their names in the files, by vLLM's."""
+        starts = [f"{prefix}."]
+        if method_in(self.config) == METHOD:
+            starts.append(starts[0].replace(*RENAMED_BLOCK))
+        return {name: s for name, s in self._saved_names.items() if name.startswith((*starts,))}
+
+    def cuts_a_group(self, prefix: str, ranks: int) -> bool:
+        """Known before any tensor comes, while vLLM's own method can still take the layer."""
+        parts = self.experts_at(prefix).items()
+        downs = (saved for name, saved in parts if name.endswith((".down_proj", ".w2")))
+        return any((groups := self._groups.get(name, 1)) > 1 and groups % ranks for name in downs)
+
+    def claim_experts(self, prefix: str) -> None:
+        self._members |= {name: self._experts[name] for name in self.experts_at(prefix).values()}
 
     def decode(
         self, tensors: Iterable[tuple[str, Tensor]], device: torch.device, dtype: torch.dtype
@@ -104,6 +140,8 @@ class Checkpoint:
         owners = {
             f"{name}.{m}": (name, m) for name, members in self._members.items() for m in members
         }
+        if method_in(self.config) == METHOD:
+            owners |= {name: (name, "weight") for name in self._members}
         for key, tensor in tensors:
             if key not in owners:
                 yield key, tensor
@@ -121,4 +159,4 @@ class Checkpoint:
     def take_unfinished(self) -> list[str]:
         """The layers that lack a tensor. A rank gets no codes for the experts of other ranks."""
         waiting, self._waiting = self._waiting, {}
-        return [name for name in waiting if not is_within(name, ["experts"])]
+        return [name for name in waiting if not is_within(name, [EXPERTS])]

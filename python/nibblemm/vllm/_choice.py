@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import (
     LinearBase,
     ReplicatedLinear,
@@ -11,6 +12,9 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from nibblemm.torch._layers import check_all_match, first_match, patterns_of
+from nibblemm.vllm._checkpoint import EXPERTS
+from nibblemm.vllm._expert_limits import formula_of, obstacle_in
+from nibblemm.vllm._experts import NibblemmMoEMethod, is_interleaved
 from nibblemm.vllm._method import NibblemmLinearMethod
 from nibblemm.vllm._stock import METHOD
 
@@ -37,6 +41,9 @@ def check_options_apply(config: Any, model: Any, vllm_config: Any) -> None:
     if vllm_config.parallel_config.pipeline_parallel_size == 1:  # else others have layers too
         layers = (module for module in model.modules() if isinstance(module, LinearBase))
         names = [name for layer in layers for name in part_names(config, layer.prefix)]
+        names += [
+            n for m in model.modules() if isinstance(m, RoutedExperts) for n in _stack_names(m)
+        ]
         check_all_match(dense_options(config, vllm_config)[0], names)
 
 
@@ -47,6 +54,12 @@ def part_names(config: Any, prefix: str) -> list[str]:
     if prefix in known.quantized or prefix in known.refused or prefix in known.dense:
         return [prefix]
     return [parent + dot + part for part in config.packed_modules_mapping.get(last, [last])]
+
+
+def _stack_names(layer: Any) -> list[str]:
+    """As `quantize_model` has them."""
+    first = "gate_up_proj" if layer.moe_config.is_act_and_mul else "up_proj"
+    return [f"{layer.layer_name}.{first}", f"{layer.layer_name}.down_proj"]
 
 
 def _is_read_directly(layer: Any, prefix: str) -> bool:
@@ -66,8 +79,44 @@ def _stock_method(config: Any, layer: Any, prefix: str) -> Any:
     return config.stock.get_quant_method(layer, prefix)
 
 
+def _obstacle_in_files(config: Any, layer: Any, prefix: str) -> str | None:
+    checkpoint, names = config.checkpoint, config.checkpoint.experts_at(prefix)
+    if reasons := {checkpoint.refused.get(name, EXPERTS) for name in names} - {EXPERTS}:
+        return min(reasons)
+    if any(name.startswith(f"{prefix}.") for name in checkpoint.dense):
+        return "some of them dense"
+    if is_interleaved(layer) and config.quantization.get("quant_method") != METHOD:
+        return "interleaved rows"
+    if checkpoint.cuts_a_group(prefix, layer.moe_config.tp_size):
+        return "a cut inside a group"
+    return None
+
+
+def _choose_for_experts(config: Any, layer: Any, prefix: str) -> Any:
+    vllm_config, checkpoint = get_current_vllm_config(), config.checkpoint
+    patterns, search = dense_options(config, vllm_config)
+    schemes = [s for name in _stack_names(layer) if (s := first_match(patterns, name))]
+    is_quantized = bool(checkpoint.experts_at(prefix))
+    if not is_quantized and len(schemes) < 2:
+        return _stock_method(config, layer, prefix)
+    obstacle = obstacle_in(layer) or (is_quantized and _obstacle_in_files(config, layer, prefix))
+    if obstacle:
+        if is_quantized and config.stock is None:
+            raise ValueError(
+                f"{prefix}: nibblemm cannot run experts with {obstacle}, and vLLM has no kernel "
+                "for this checkpoint"
+            )
+        checkpoint.refused[prefix] = obstacle
+        return _stock_method(config, layer, prefix)
+    checkpoint.claim_experts(prefix)
+    formula: Any = formula_of(layer)
+    return NibblemmMoEMethod(vllm_config, checkpoint, layer, formula, schemes, search)
+
+
 def choose_method(config: Any, layer: Any, prefix: str) -> Any:
     """A name that is not recognized costs no accuracy: our layer takes dense values too."""
+    if isinstance(layer, RoutedExperts):
+        return _choose_for_experts(config, layer, prefix)
     vllm_config, checkpoint = get_current_vllm_config(), config.checkpoint
     patterns, search = dense_options(config, vllm_config)
     names = part_names(config, prefix)

@@ -16,7 +16,7 @@ class NibblemmConfig(QuantizationConfig):
     quantization: dict[str, Any]
     """The checkpoint's config. It is empty for a dense one."""
     stock: Any = None
-    """It answers for all that is not a linear layer, such as experts and the KV cache."""
+    """It answers for the layers that we cannot run, and for the KV cache."""
 
     def __init__(self, quantization: dict[str, Any] | None = None) -> None:
         super().__init__()

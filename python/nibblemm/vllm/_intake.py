@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 from vllm.model_executor.parameter import ModelWeightParameter
 
-from nibblemm._torch.places import FLOAT_DTYPES
-from nibblemm._weight import Weight, concat, wrap
+from nibblemm._weight import Weight, concat
 from nibblemm.torch._cuts import take_columns, take_rows
 from nibblemm.torch._layers import fitted
 from nibblemm.torch._linear import quantize_matrix
-from nibblemm.vllm._shards import Loader, recovered, traced_rank, traced_rows
+from nibblemm.vllm._shards import Loader, matrix_of, traced_rank, traced_rows
 
 
 class AwaitedWeight(ModelWeightParameter):
@@ -53,14 +52,7 @@ class Intake:
 
     def add(self, load: Loader, loaded: Tensor, source: Any) -> None:
         """`source` is the quantized tensor that the model made `loaded` of, if there is one."""
-        given: Any = loaded
-        if loaded.ndim != 2 or loaded.dtype not in FLOAT_DTYPES:
-            kind = f"{loaded.dtype} {[*loaded.shape]}"
-            raise ValueError(f"it is {kind}, but the checkpoint has no scales for it")
-        if source is not None and not isinstance(loaded, Weight):
-            given = loaded if (found := recovered(loaded, source)) is None else found
-        if isinstance(given, Weight):
-            given = wrap(given._format, given._packed)
+        given = matrix_of(loaded, source)
         rows, k = given.shape
         if k != self.whole_k:
             raise ValueError(f"it has K = {k} in the checkpoint, but {self.whole_k} in the model")

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm import envs
 from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
 
 from nibblemm._files import blaming
 from nibblemm._format import Format
-from nibblemm._weight import Weight, wrap
+from nibblemm.vllm._base import NibblemmMethod
 from nibblemm.vllm._checkpoint import Checkpoint
 from nibblemm.vllm._intake import AwaitedWeight, Intake
 from nibblemm.vllm._products import multiply
@@ -24,16 +23,14 @@ def _parameter_name(part: int) -> str:
     return f"weight_{part}" if part else "weight"
 
 
-class NibblemmLinearMethod(LinearMethodBase):
-    formats: tuple[Format, ...] = ()
-    """Of the parts, which lie side by side along N. There are none until the layer is loaded."""
+class NibblemmLinearMethod(NibblemmMethod, LinearMethodBase):
+    """Its parts lie side by side along N."""
 
     def __init__(
         self, vllm_config: Any, checkpoint: Checkpoint, scheme: str | None, search: bool
     ) -> None:
-        self.vllm_config, self._checkpoint = vllm_config, checkpoint
-        self._scheme, self._search = scheme, search
-        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        super().__init__(vllm_config, checkpoint, search)
+        self._scheme = scheme
 
     @fitting()
     def create_weights(
@@ -86,12 +83,7 @@ class NibblemmLinearMethod(LinearMethodBase):
             self.formats, layer.gathered_columns = formats, columns
             layer.weight.weight_loader = loader
             return
-        # Compiled code and CUDA graphs hold the formats and the addresses.
-        old, new = ([fmt.key for fmt in each] for each in (self.formats, formats))
-        if old != new or (columns is None) != (layer.gathered_columns is None):
-            raise ValueError(
-                f"it was loaded as {old or 'dense'}, and cannot become {new or 'dense'}"
-            )
+        self._check_same(formats, (columns is None) == (layer.gathered_columns is None))
         for name, tensor in named.items():
             getattr(layer, name).data.copy_(tensor)
         if columns is not None:
@@ -101,23 +93,8 @@ class NibblemmLinearMethod(LinearMethodBase):
         """A head is ours only if the checkpoint holds its own weight."""
         return layer
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if not self.formats:
-            raise ValueError(f"{layer.prefix}: the checkpoint lacks its weight, or a part of it")
-
-    def randomize(self, layer: Any) -> None:
-        if not self._scheme:
-            raise ValueError("the load format dummy needs a dense model's config and a scheme")
-        with blaming(layer.prefix):
-            self.intake.add_random()
-            self._store_if_whole(layer)
-
     def parts(self, layer: Any) -> list[Tensor]:
-        """The packed bytes for each of `formats`."""
         return [getattr(layer, _parameter_name(part)) for part in range(len(self.formats))]
-
-    def weights(self, layer: Any) -> list[Weight]:
-        return list(map(wrap, self.formats, self.parts(layer)))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if layer.gathered_columns is not None:

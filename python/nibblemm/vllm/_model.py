@@ -20,9 +20,12 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from nibblemm._native import PACKED_VERSION
+from nibblemm.vllm._base import NibblemmMethod
 from nibblemm.vllm._choice import check_options_apply, part_names
+from nibblemm.vllm._experts import NibblemmMoEMethod
 from nibblemm.vllm._method import NibblemmLinearMethod
 from nibblemm.vllm._products import prepare_products
+from nibblemm.vllm._saved_stacks import without_stacks
 from nibblemm.vllm._stock import METHOD
 from nibblemm.vllm._version import fitting, logger
 
@@ -58,9 +61,11 @@ def watch_new_models() -> None:
 def _attach(model: Any, config: Any, vllm_config: Any) -> None:
     device, dtype = torch.empty(0).device, torch.get_default_dtype()
     load, finish = model.load_weights, getattr(model, "process_weights_after_loading", None)
+    experts = _our_layers(model, NibblemmMoEMethod)
 
     def load_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
-        return load(config.checkpoint.decode(weights, device, dtype), *args, **kwargs)
+        decoded = config.checkpoint.decode(weights, device, dtype)
+        return load(without_stacks(decoded, model, experts, config.checkpoint), *args, **kwargs)
 
     @functools.cache  # a reload changes no format
     def get_ready() -> None:
@@ -69,6 +74,8 @@ def _attach(model: Any, config: Any, vllm_config: Any) -> None:
 
     def process_weights_after_loading() -> None:
         _check_finished(model, config)
+        for layer in experts:
+            layer.quant_method.order_bias(layer)
         if finish:
             finish()
         get_ready()
@@ -84,9 +91,9 @@ def _load_random(load: Callable[..., None], model: Any, *args: Any, **kwargs: An
         layer.quant_method.randomize(layer)
 
 
-def _our_layers(model: Any) -> list[Any]:
+def _our_layers(model: Any, kind: type = NibblemmMethod) -> list[Any]:
     methods = ((module, vars(module).get("quant_method")) for module in model.modules())
-    return [layer for layer, method in methods if isinstance(method, NibblemmLinearMethod)]
+    return [layer for layer, method in methods if isinstance(method, kind)]
 
 
 def _check_finished(model: Any, config: Any) -> None:
@@ -114,12 +121,15 @@ def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) ->
         max_m = max(max_m, _MOST_UNBATCHED_ROWS)
     started = time.perf_counter()
     prepare_products(
-        [w for layer in ours for w in layer.quant_method.weights(layer)],
+        [w for m in _our_layers(model, NibblemmLinearMethod) for w in m.quant_method.weights(m)],
         max_m,
         dtype,
         any(layer.quant_method.batch_invariant for layer in ours),
         vllm_config.compilation_config.mode != CompilationMode.NONE,
     )
+    experts = _our_layers(model, NibblemmMoEMethod)
+    for layer in {(*_keys(m), m.top_k): m for m in experts}.values():
+        layer.quant_method.prepare(layer)
     if get_tensor_model_parallel_rank() == 0:
         counts = Counter(sorted(_runner(layer, config) for layer in layers))
         logger.info(
@@ -142,13 +152,14 @@ def _share_allocations(parameters: list[Tensor]) -> None:
         torch.cuda.empty_cache()
 
 
+def _keys(layer: Any) -> list[str]:
+    return [fmt.key for fmt in layer.quant_method.formats]
+
+
 def _key_compiled_code(layers: list[Any]) -> None:
     """vLLM keeps compiled code under a key of its configs, but the code holds our formats, and
     those come from the tensors."""
-    facts = [
-        (m.prefix, [fmt.key for fmt in m.quant_method.formats], m.gathered_columns is None)
-        for m in layers
-    ]
+    facts = [(m.prefix, _keys(m), getattr(m, "gathered_columns", None) is None) for m in layers]
     for config in {
         id(m.quant_method.vllm_config): m.quant_method.vllm_config for m in layers
     }.values():
@@ -159,11 +170,13 @@ def _key_compiled_code(layers: list[Any]) -> None:
 
 def _runner(layer: Any, config: Any) -> str:
     method = layer.quant_method
-    if isinstance(method, NibblemmLinearMethod):
-        return "in " + " and ".join(dict.fromkeys(fmt.scheme for fmt in method.formats))
+    if isinstance(method, NibblemmMethod):
+        schemes = " and ".join(dict.fromkeys(fmt.scheme for fmt in method.formats))
+        return f"of experts in {schemes}" if isinstance(layer, RoutedExperts) else f"in {schemes}"
     name, refused = type(method).__name__, config.checkpoint.refused
     if isinstance(layer, RoutedExperts):
-        return "of dense experts" if "Unquantized" in name else f"of experts by vLLM's {name}"
+        runner = "of dense experts" if "Unquantized" in name else f"of experts by vLLM's {name}"
+        return f"{runner} ({reason})" if (reason := refused.get(layer.layer_name)) else runner
     if "Unquantized" in name:
         return "dense"
     reasons = filter(None, map(refused.get, part_names(config, layer.prefix)))

@@ -1,5 +1,7 @@
 """The products that a server makes, and their kernels."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -42,6 +44,19 @@ def multiply(
         x, operands["x_scales"] = _row_codes(x, fmt.x_code_dtype)
     flags = product_flags(_is_fast(fmt), False, batch_invariant)
     return dispatch.linear(Product(fmt, packed, x, operands, out_dtype, None, flags))
+
+
+def mixture_flags(formats: Iterable[Format], batch_invariant: bool) -> int:
+    return product_flags(all(map(_is_fast, formats)), False, batch_invariant)
+
+
+def prepare_stacks(
+    stacks: list[Weight], max_rows: int, dtype: torch.dtype, batch_invariant: bool
+) -> None:
+    """Compiles the two products of a mixture, which always overlaps its launches."""
+    fast = all(_is_fast(w._format) for w in stacks)
+    options = {"fast_accumulation": fast, "overlap": True, "batch_invariant": batch_invariant}
+    prepare(stacks, max_rows, dtype, dtype, **options)
 
 
 def prepare_products(

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nibblemm._weight import Weight
+from nibblemm._torch.places import FLOAT_DTYPES
+from nibblemm._weight import Weight, wrap
 from nibblemm.torch._cuts import take_rows
+from nibblemm.torch._views import View
 
 Loader = Callable[[Tensor, Tensor], object]
 """Copies a loaded tensor's shard into a parameter."""
@@ -48,7 +50,24 @@ def traced_rank(load: Loader, columns: int, local_columns: int) -> int:
     return rank
 
 
-def recovered(changed: Tensor, source: Any) -> Weight | None:
+def matrix_of(loaded: Tensor, source: Any) -> Any:
+    """A `Weight` wherever `loaded` holds a quantized one's rows, and else `loaded` itself.
+
+    `source` is the quantized tensor that the model made it of, if there is one.
+    """
+    if loaded.ndim != 2 or loaded.dtype not in FLOAT_DTYPES:
+        kind = f"{loaded.dtype} {[*loaded.shape]}"
+        raise ValueError(f"it is {kind}, but the checkpoint has no scales for it")
+    if isinstance(loaded, View) and (fmt := loaded._storage.format):
+        start, column = divmod(int(loaded.storage_offset()), fmt.k)
+        if loaded.shape[1] == fmt.k and loaded.is_contiguous() and not column:
+            whole, rows = wrap(fmt, loaded._storage.values), loaded.shape[0]
+            return whole if rows == fmt.n else take_rows(whole, torch.arange(rows) + start)
+    found = None if source is None else _recovered(loaded, source)
+    return loaded if found is None else wrap(found._format, found._packed)
+
+
+def _recovered(changed: Tensor, source: Any) -> Weight | None:
     """Some models reorder the rows of a weight before they load it, or take it for a Conv1D's and
     transpose it. That gives dense values, for which this finds the codes again."""
     dense, changed = source.dequantize(source.dtype).to(changed.dtype), changed.to(source.device)

@@ -1,0 +1,191 @@
+"""A layer of experts of vLLM's that runs on nibblemm. vLLM routes, and sums over the ranks."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+
+from nibblemm._files import blaming
+from nibblemm._mixture import Formula, Mixture
+from nibblemm._torch.mixture import moe
+from nibblemm._weight import Weight
+from nibblemm.torch._layout import Layout
+from nibblemm.vllm._base import NibblemmMethod
+from nibblemm.vllm._checkpoint import Checkpoint
+from nibblemm.vllm._expert_intake import DOWN, FIRST, GATE, GATE_UP, SECOND, UP, ExpertIntake
+from nibblemm.vllm._products import mixture_flags, prepare_stacks
+from nibblemm.vllm._shards import matrix_of
+from nibblemm.vllm._version import fitting
+
+_PARAMETERS = "w13_weight", "w2_weight"
+
+
+def is_interleaved(layer: Any) -> bool:
+    return layer.activation.value == "swigluoai"
+
+
+class NibblemmMoEMethod(NibblemmMethod, FusedMoEMethodBase):
+    """Its parts are the stacks gate_up and down."""
+
+    def __init__(
+        self,
+        vllm_config: Any,
+        checkpoint: Checkpoint,
+        layer: Any,
+        formula: Formula,
+        schemes: list[str],
+        search: bool,
+    ) -> None:
+        FusedMoEMethodBase.__init__(self, layer.moe_config)
+        NibblemmMethod.__init__(self, vllm_config, checkpoint, search)
+        self._formula, self._schemes = formula, schemes
+
+    @fitting()
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        about, nothing = self.moe, torch.empty(0, dtype=params_dtype)
+        self.intake = ExpertIntake(
+            num_experts,
+            hidden_size,
+            intermediate_size_per_partition,
+            about.tp_rank,
+            about.tp_size,
+            about.is_act_and_mul,
+            about.has_bias,
+            Layout(is_interleaved=is_interleaved(layer)),
+            nothing.device,
+            params_dtype,
+            self._schemes,
+            self._search,
+        )
+        self._first_id = 0 if layer.expert_map is None else layer.expert_map.tolist().index(0)
+        layer.prefix = layer.layer_name
+        layer._skip_layerwise_reload = True  # a reload comes through `_receive` too
+        for which in (FIRST, SECOND):
+            self._register(layer, which, nothing)
+        if about.has_bias:
+            rows = about.w13_num_shards * intermediate_size_per_partition
+            for name, n in (("w13_bias", rows), ("w2_bias", hidden_size)):
+                bias: Any = nn.Parameter(nothing.new_zeros(num_experts, n), requires_grad=False)
+                bias.weight_loader = attributes["weight_loader"]
+                layer.register_parameter(name, bias)
+        gate_first = torch.zeros_like(layer.w13_bias) if about.has_bias else None
+        layer.register_buffer("gate_up_bias", gate_first, persistent=False)
+
+    def _register(self, layer: Any, which: int, tensor: Tensor) -> None:
+        parameter: Any = nn.Parameter(tensor, requires_grad=False)
+        parameter.weight_loader = functools.partial(self._receive, weakref.ref(layer))
+        # gpt-oss cuts its stacks itself, and copies them in.
+        parameter.copy_ = functools.partial(self._receive_share, weakref.ref(layer), which)
+        layer.register_parameter(_PARAMETERS[which], parameter)
+
+    def _receive(
+        self,
+        layer_ref: Any,
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool:
+        """vLLM passes these by name. A 3-D tensor holds just the experts of this rank."""
+        layer = layer_ref()
+        with fitting(), blaming(layer.prefix):
+            if shard_id not in (GATE, UP, DOWN):
+                raise ValueError(f"the model loads its experts in a way of its own, as {shard_id}")
+            if loaded_weight.ndim == 3:
+                self._check_count(len(loaded_weight), self.intake.experts)
+                matrices = dict(enumerate(loaded_weight))
+            elif 0 <= (expert := expert_id - self._first_id) < self.intake.experts:
+                matrices = {expert: loaded_weight}
+            else:
+                return False
+            for expert, matrix in matrices.items():
+                self.intake.add(shard_id, expert, matrix_of(matrix, self._checkpoint.latest))
+            self._store_if_whole(layer)
+        return True
+
+    def _receive_share(self, layer_ref: Any, which: int, share: Tensor) -> None:
+        layer = layer_ref()
+        with fitting(), blaming(layer.prefix):
+            self._check_count(len(share), self.intake.experts)
+            for expert, matrix in enumerate(share):
+                self.intake.quantize(which, expert, matrix_of(matrix, None))
+            self._store_if_whole(layer)
+
+    def receive_stack(self, layer: Any, is_down: bool, stack: Weight) -> None:
+        """As nibblemm saves it: all ranks' experts, with the gate first."""
+        with fitting(), blaming(layer.prefix):
+            self._check_count(stack.shape[0], self.moe.num_experts)
+            for expert in range(self.intake.experts):
+                self.intake.add(
+                    DOWN if is_down else GATE_UP, expert, stack[self._first_id + expert]
+                )
+            self._store_if_whole(layer)
+
+    @staticmethod
+    def _check_count(found: int, wanted: int) -> None:
+        if found != wanted:
+            raise ValueError(f"it has {found} experts in the checkpoint, but {wanted} in the model")
+
+    def _store_if_whole(self, layer: Any) -> None:
+        if not self.intake.is_whole():
+            return
+        stacks = self.intake.stacks()
+        formats = tuple(w._format for w in stacks)
+        if self.formats:
+            self._check_same(formats)
+            for part, w in zip(self.parts(layer), stacks, strict=True):
+                part.data.copy_(w._packed)
+            return
+        for which, w in enumerate(stacks):
+            self._register(layer, which, w._packed)
+        self.formats, self._flags = formats, mixture_flags(formats, self.batch_invariant)
+
+    def parts(self, layer: Any) -> list[Tensor]:
+        return [getattr(layer, name) for name in _PARAMETERS]
+
+    def order_bias(self, layer: Any) -> None:
+        """After each load. The parameter stays in the model's order, for the next one."""
+        if self.moe.has_bias:
+            layer.gate_up_bias.copy_(self.intake.layout.separated(layer.w13_bias.data, -1))
+
+    def prepare(self, layer: Any) -> None:
+        """The products, and by a run, the small kernels around them."""
+        about, k = self.moe, self.moe.experts_per_token
+        rows = about.max_num_tokens * about.dp_size * about.pcp_size * k
+        prepare_stacks(self.weights(layer), rows, self.intake.dtype, self.batch_invariant)
+        x = torch.zeros(1, self.intake.hidden, dtype=self.intake.dtype, device=self.intake.device)
+        self.apply(layer, x, x.new_zeros(1, k), x.new_zeros(1, k, dtype=torch.int32))
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's own kernels read it."""
+
+    @property
+    def topk_indices_dtype(self) -> torch.dtype:
+        return torch.int32
+
+    def apply(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
+    ) -> Tensor:
+        """vLLM runs the shared experts. The ids of other ranks' experts, and the -1 of padding,
+        fall outside the stacks and add nothing."""
+        ids = topk_ids - self._first_id if self._first_id else topk_ids
+        first, second = (
+            (self.formats[FIRST], layer.w13_weight),
+            (self.formats[SECOND], layer.w2_weight),
+        )
+        biases = layer.gate_up_bias, layer.w2_bias if self.moe.has_bias else None
+        mixture = Mixture(x, first, second, ids, topk_weights, *biases, self._formula, self._flags)
+        return moe(mixture, None)

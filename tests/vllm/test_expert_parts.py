@@ -1,0 +1,104 @@
+"""Cutting, joining and refusing experts, with no engine."""
+
+from types import SimpleNamespace
+
+import checkpoints
+import pytest
+import torch
+
+import nibblemm as nm
+from nibblemm.torch._layout import Layout
+from nibblemm.vllm._expert_intake import DOWN, GATE, GATE_UP, UP, ExpertIntake
+from nibblemm.vllm._expert_limits import formula_of
+
+HIDDEN, WIDTH = 64, 128
+
+
+def intake(rank=0, ranks=1, is_gated=True, has_bias=False, schemes=(), dtype=torch.float32):
+    sizes = 2, HIDDEN, WIDTH // ranks, rank, ranks
+    return ExpertIntake(*sizes, is_gated, has_bias, Layout(), "cpu", dtype, schemes, False)
+
+
+def expert(is_permuted):
+    """Gate, up and down."""
+    first, second = (torch.randperm(k) if is_permuted else None for k in (HIDDEN, WIDTH))
+    halves = [nm.quantize(torch.randn(WIDTH, HIDDEN), "w4a16-g32", perm=first) for _ in range(2)]
+    return *halves, nm.quantize(torch.randn(HIDDEN, WIDTH), "w4a16-g32", perm=second)
+
+
+@pytest.mark.parametrize("parts", [(GATE, UP, DOWN), (DOWN, GATE_UP), (GATE, DOWN)])
+def test_the_shares_of_two_ranks_add_up_whatever_the_permutations(parts):
+    experts = [dict(zip((GATE, UP, DOWN), expert(p), strict=True)) for p in (True, False)]
+    x, is_gated, found, wanted = torch.randn(2, HIDDEN), parts != (GATE, DOWN), 0, []
+    for rank in range(2):
+        taking = intake(rank, 2, is_gated)
+        for part in parts:
+            assert not taking.is_whole()
+            for e, own in enumerate(experts):
+                taking.add(part, e, own.get(part) or nm.concat([own[GATE], own[UP]]))
+        found += nm.moe(x, *taking.stacks(), torch.tensor([[0], [1]]), torch.ones(2, 1), "relu")
+        assert not taking.pieces
+    for row, own in zip(x, experts, strict=True):
+        gate, up, down = (w.dequantize() for w in own.values())
+        wanted.append(down @ ((gate @ row).relu() * (up @ row if is_gated else 1)))
+    torch.testing.assert_close(found, torch.stack(wanted), rtol=1e-4, atol=1e-2)
+
+
+def test_one_expert_whose_scales_need_fp32_widens_them_all():
+    taking = intake(is_gated=False, schemes=["w8a16-g32"] * 2, dtype=torch.float16)
+    dense = [(torch.randn(WIDTH, HIDDEN) * size).half() for size in (1, 1e-6)]
+    alone = [nm.quantize(matrix, "w8a16-g32") for matrix in dense]
+    assert [w.scales().dtype for w in alone] == [torch.float16, torch.float32]
+    for e, matrix in enumerate(dense):
+        taking.add(GATE, e, matrix)
+        taking.add(DOWN, e, matrix.T)
+    assert torch.equal(
+        taking.stacks()[0].dequantize(), torch.stack([w.dequantize() for w in alone])
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "part", "make", "message"),
+    [
+        ({}, GATE, lambda: expert(False)[2], r"is \[64, 128\] in the checkpoint, but \[128, 64\]"),
+        ({}, DOWN, lambda: torch.ones(HIDDEN, WIDTH), "but an expert came dense"),
+        ({"ranks": 8}, DOWN, lambda: expert(False)[2], "8 ranks cuts inside a group of 32"),
+        ({"ranks": 2, "has_bias": True}, DOWN, lambda: expert(True)[2], "a bias and a permutation"),
+    ],
+)
+def test_an_expert_that_does_not_fit_is_refused(options, part, make, message):
+    with pytest.raises(ValueError, match=message):
+        intake(**options).add(part, 0, make())
+
+
+@pytest.mark.parametrize(
+    "layout", [checkpoints.awq, checkpoints.compressed_w4a16, checkpoints.fp8_blocks]
+)
+def test_a_cut_inside_a_group_is_known_from_the_shapes(layout):
+    from nibblemm.vllm._checkpoint import Checkpoint
+
+    (tensors, config), shapes = layout(), {}
+    for part, shape in (("gate_proj", (768, 128)), ("down_proj", (128, 768))):
+        shapes |= {f"mlp.experts.0.{part}.{m}": [*t.shape] for m, t in tensors(*shape).items()}
+    checkpoint = Checkpoint(config, shapes, True)
+    assert [r for r in (1, 2, 3, 4, 8) if checkpoint.cuts_a_group("mlp.experts", r)] == [4, 8]
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "wanted"),
+    [
+        ("silu", (10, None, None), ("silu", 10, 1, 0)),
+        ("relu2_no_mul", (None, None, None), ("relu2", 0, 1, 0)),
+        ("swigluoai_uninterleave", (5, 1.5, 1), ("silu", 5, 1.5, 1)),
+        ("silu", (None, 1.5, None), None),
+        ("gelu", (10, None, None), None),
+        ("swiglustep", (None, None, None), None),
+    ],
+)
+def test_formulas(name, given, wanted):
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+
+    numbers = dict(zip(("swiglu_limit", "swiglu_alpha", "swiglu_beta"), given, strict=True))
+    layer = SimpleNamespace(activation=MoEActivation(name), apply_router_weight_on_input=False)
+    vars(layer).update(numbers)
+    assert formula_of(layer) == (wanted and (*wanted, False))

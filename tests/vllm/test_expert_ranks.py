@@ -1,0 +1,40 @@
+"""Mixtures of experts under tensor parallelism and expert parallelism."""
+
+import checkpoints
+import pytest
+from engines import assert_agrees, on_two_ranks, scheme, serving
+from mixtures import mixture, quantized, reference, write
+
+pytestmark = [on_two_ranks, pytest.mark.long]
+CUT = {"tensor_parallel_size": 2}
+DEALT = CUT | {"enable_expert_parallel": True}
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "ranks"),
+    [
+        ("Qwen3Moe", lambda: checkpoints.gptq(4, act_order=True), CUT),
+        ("Qwen2Moe", checkpoints.compressed_w4a16, DEALT | {"enable_ep_weight_filter": True}),
+    ],
+)
+def test_a_layer_for_each_expert(tmp_path, kind, layout, ranks):
+    write(tmp_path, layout(), mixture(kind))
+    with serving(tmp_path, **ranks) as llm:
+        assert_agrees(llm, reference(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("kind", "folder", "ranks"),
+    [
+        ("GptOss", "dense", CUT),
+        ("GptOss", "saved", CUT),
+        ("GptOss", "saved", DEALT),
+        ("Llama4", "dense", DEALT),
+        ("Mixtral", "saved", {"pipeline_parallel_size": 2}),
+    ],
+)
+def test_stacks(tmp_path, kind, folder, ranks):
+    model = quantized(kind, tmp_path, {"*": "w4a16-g64"})
+    options = scheme("w4a16-g64") if folder == "dense" else {}
+    with serving(tmp_path / folder, **ranks, **options) as llm:
+        assert_agrees(llm, model)
