@@ -1,4 +1,4 @@
-"""A Llama-3-8B shape inside vLLM, on nibblemm and on vLLM's own kernels.
+"""A Llama-3-8B or Qwen3-30B-A3B shape inside vLLM, on nibblemm and on vLLM's own kernels.
 
 Each engine loads the same compressed-tensors checkpoint of random weights, compiles it and captures
 CUDA graphs. They start side by side, and then take turns at the GPU. A decoding step is the
@@ -25,16 +25,30 @@ os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 
-HIDDEN, INTERMEDIATE, KV_WIDTH, VOCABULARY, GROUP = 4096, 14336, 1024, 128256, 128
-SHAPES = {
-    "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (KV_WIDTH, HIDDEN),
-    "self_attn.v_proj": (KV_WIDTH, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, HIDDEN),
-    "mlp.gate_proj": (INTERMEDIATE, HIDDEN),
-    "mlp.up_proj": (INTERMEDIATE, HIDDEN),
-    "mlp.down_proj": (HIDDEN, INTERMEDIATE),
+MODELS: dict[str, dict[str, Any]] = {
+    "llama-3-8b": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+    },
+    "qwen3-30b-a3b": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_key_value_heads": 4,
+        "vocab_size": 151936,
+    },
 }
+HEADS, HEAD_WIDTH, GROUP = 32, 128, 128
 SPREAD = 0.02
 BATCHES, PROMPT, SHORT, LONG, PREFILL = (1, 16, 64), 32, 16, 144, 4096
 ENGINES: dict[str, dict[str, Any]] = {
@@ -59,7 +73,7 @@ def quantization_config(scheme: str) -> dict[str, Any]:
         "quant_method": "compressed-tensors",
         "format": "pack-quantized" if scheme == "w4a16" else f"{kind}-quantized",
         "config_groups": {"all": group | {"targets": ["Linear"]}},
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", "re:.*mlp.gate$"],
     }
 
 
@@ -77,30 +91,46 @@ def random_layer(scheme: str, n: int, k: int) -> dict[str, torch.Tensor]:
     return {"weight_packed": words, "weight_scale": scales, "weight_shape": torch.tensor([n, k])}
 
 
-def write_checkpoint(folder: Path, scheme: str, layers: int) -> None:
-    ones = torch.ones(HIDDEN).bfloat16()
+def layer_shapes(model: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    hidden, kv_width = model["hidden_size"], model["num_key_value_heads"] * HEAD_WIDTH
+    shapes = {f"self_attn.{name}_proj": (kv_width, hidden) for name in "kv"}
+    shapes["self_attn.q_proj"] = HEADS * HEAD_WIDTH, hidden
+    shapes["self_attn.o_proj"] = hidden, HEADS * HEAD_WIDTH
+    width = model.get("moe_intermediate_size") or model["intermediate_size"]
+    for mlp in [f"mlp.experts.{e}" for e in range(model.get("num_experts", 0))] or ["mlp"]:
+        shapes |= {f"{mlp}.{name}_proj": (width, hidden) for name in ("gate", "up")}
+        shapes[f"{mlp}.down_proj"] = hidden, width
+    return shapes
+
+
+def write_checkpoint(folder: Path, model: dict[str, Any], scheme: str, layers: int) -> None:
+    hidden = model["hidden_size"]
+    ones = torch.ones(hidden).bfloat16()
     block = {f"{name}_layernorm.weight": ones.clone() for name in ("input", "post_attention")}
-    for name, shape in SHAPES.items():
+    for name, shape in layer_shapes(model).items():
         block |= {f"{name}.{member}": t for member, t in random_layer(scheme, *shape).items()}
-    table = (torch.randn(VOCABULARY // 16, HIDDEN) * SPREAD).bfloat16().repeat(16, 1)
+    if experts := model.get("num_experts"):
+        block["mlp.gate.weight"] = (torch.randn(experts, hidden) * SPREAD).bfloat16()
+        block |= {f"self_attn.{name}_norm.weight": ones[:HEAD_WIDTH].clone() for name in "qk"}
+    table = (torch.randn(model["vocab_size"] // 16, hidden) * SPREAD).bfloat16().repeat(16, 1)
     files = [{f"model.layers.{i}.{key}": t for key, t in block.items()} for i in range(layers)]
     files += [{"model.embed_tokens.weight": table, "model.norm.weight": ones}]
     files += [{"lm_head.weight": table}]
     folder.mkdir()
     with ThreadPoolExecutor() as pool:
         list(pool.map(save_file, files, (folder / f"{i}.safetensors" for i in range(len(files)))))
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE, "vocab_size": VOCABULARY}
-    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": layers}
+    sizes = {"num_attention_heads": HEADS, "head_dim": HEAD_WIDTH, "num_hidden_layers": layers}
     sizes |= {"max_position_embeddings": 2 * PREFILL}
-    settings = {**config, **sizes, "quantization_config": quantization_config(scheme)}
+    settings = (
+        model | sizes | {"dtype": "bfloat16", "quantization_config": quantization_config(scheme)}
+    )
     (folder / "config.json").write_text(json.dumps(settings))
 
 
 def milliseconds(llm: Any, batch: int, prompt: int, new: int) -> float:
     from vllm import SamplingParams
 
-    prompts = torch.randint(VOCABULARY, (batch, prompt)).tolist()
+    prompts = torch.randint(llm.model_config.get_vocab_size(), (batch, prompt)).tolist()
     wanted = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
     start = time.perf_counter()
     llm.generate([{"prompt_token_ids": ids} for ids in prompts], wanted, use_tqdm=False)
@@ -173,16 +203,20 @@ def report(times: dict[Any, list[float]], sizes: dict[Any, int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="llama-3-8b")
     parser.add_argument("--schemes", nargs="+", choices=RIVALS, default=["w4a16"])
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int, help="by default, as many as the model has")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    model = MODELS[args.model]
+    layers = args.layers or model["num_hidden_layers"]
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as root:
         pipes, sizes = {}, {}
         for scheme in args.schemes:
-            write_checkpoint(folder := Path(root, scheme), scheme, args.layers)
-            for engine in (*RIVALS[scheme], "nibblemm"):
+            write_checkpoint(folder := Path(root, scheme), model, scheme, layers)
+            rivals = ["default"] if "num_experts" in model else RIVALS[scheme]
+            for engine in (*rivals, "nibblemm"):
                 pipes[scheme, engine] = start_engine(folder, ENGINES[engine])
         for key, pipe in list(pipes.items()):
             try:
@@ -193,7 +227,9 @@ def main() -> None:
         times = median_times(pipes, args.rounds)
         for pipe in pipes.values():
             pipe.send(False)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print(
+        f"{args.model}, {layers} layers, {torch.cuda.get_device_name()}, torch {torch.__version__}"
+    )
     report(times, sizes)
 
 
