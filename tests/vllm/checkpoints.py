@@ -90,7 +90,8 @@ def compressed_8_bits(kind, symmetric_inputs=True, **options):
 
 def fp8_blocks():
     def tensors(n, k):
-        return {"weight": e4m3(n, k), "weight_scale_inv": scales(100, n // 128, k // 128).float()}
+        blocks = scales(100, -(-n // 128), k // 128)
+        return {"weight": e4m3(n, k), "weight_scale_inv": blocks.float()}
 
     config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     return tensors, config | {"weight_block_size": [128, 128]}

@@ -36,13 +36,17 @@ def mixture(kind, **options):
                 parameter.copy_(torch.eye(*parameter.shape).roll(index, 0) / 10)
             elif name.endswith("router.bias"):
                 parameter.zero_()
+        if kind == "GptOss":  # so that its clamps matter
+            block.mlp.experts.gate_up_proj_bias.normal_(0, 5)
+            block.mlp.experts.down_proj.div_(10)
     return model
 
 
-def spare_the_cpu(kind, monkeypatch):
-    """It lacks the kernels of latent attention."""
-    if kind == "DeepseekV3" and not ON_GPU:
+def attention_for(kind, monkeypatch):
+    """Options for a kind of attention that every device runs, in the tests' dtype."""
+    if kind == "DeepseekV3":
         monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    return {"attention_backend": "TRITON_ATTN"} if kind == "GptOss" and ON_GPU else {}
 
 
 def write(folder, layout, model, change=None):

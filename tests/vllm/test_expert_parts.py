@@ -45,9 +45,10 @@ def test_the_shares_of_two_ranks_add_up_whatever_the_permutations(parts):
 
 
 def test_one_expert_whose_scales_need_fp32_widens_them_all():
-    taking = intake(is_gated=False, schemes=["w8a16-g32"] * 2, dtype=torch.float16)
-    dense = [(torch.randn(WIDTH, HIDDEN) * size).half() for size in (1, 1e-6)]
-    alone = [nm.quantize(matrix, "w8a16-g32") for matrix in dense]
+    name = "w2a16-g32-h64"  # its rotation gathers equal values in one column
+    taking = intake(is_gated=False, schemes=[name, name], dtype=torch.float16)
+    dense = [(torch.rand(WIDTH, HIDDEN) * size).half() for size in (1, 3e4)]
+    alone = [nm.quantize(matrix, name) for matrix in dense]
     assert [w.scales().dtype for w in alone] == [torch.float16, torch.float32]
     for e, matrix in enumerate(dense):
         taking.add(GATE, e, matrix)

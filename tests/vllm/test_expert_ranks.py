@@ -3,7 +3,7 @@
 import checkpoints
 import pytest
 from engines import assert_agrees, on_two_ranks, scheme, serving
-from mixtures import mixture, quantized, reference, write
+from mixtures import attention_for, mixture, quantized, reference, write
 
 pytestmark = [on_two_ranks, pytest.mark.long]
 CUT = {"tensor_parallel_size": 2}
@@ -33,8 +33,8 @@ def test_a_layer_for_each_expert(tmp_path, kind, layout, ranks):
         ("Mixtral", "saved", {"pipeline_parallel_size": 2}),
     ],
 )
-def test_stacks(tmp_path, kind, folder, ranks):
+def test_stacks(tmp_path, monkeypatch, kind, folder, ranks):
     model = quantized(kind, tmp_path, {"*": "w4a16-g64"})
     options = scheme("w4a16-g64") if folder == "dense" else {}
-    with serving(tmp_path / folder, **ranks, **options) as llm:
+    with serving(tmp_path / folder, **ranks, **options, **attention_for(kind, monkeypatch)) as llm:
         assert_agrees(llm, model)

@@ -18,7 +18,7 @@ from engines import (
     served,
     serving,
 )
-from mixtures import mixture, quantized, reference, spare_the_cpu, write
+from mixtures import attention_for, mixture, quantized, reference, write
 
 long = pytest.mark.long
 FIRST = "model.layers.0.mlp.experts.routed_experts"
@@ -43,9 +43,8 @@ def slow(*values):
     ],
 )
 def test_a_layer_for_each_expert(tmp_path, monkeypatch, log, kind, layout, name):
-    spare_the_cpu(kind, monkeypatch)
     write(tmp_path, layout(), mixture(kind))
-    with serving(tmp_path) as llm:
+    with serving(tmp_path, **attention_for(kind, monkeypatch)) as llm:
         assert_agrees(llm, reference(tmp_path), rounds_x=name.startswith(("fp8", "w8a8")))
     assert f"2 of experts in {name}" in log[-1]
 
@@ -57,19 +56,19 @@ SCHEMES = {"*experts.down_proj": "lut3-g32", "*": "w4a16-g64"}
     "kind", ["Qwen3Moe", *map(slow, ["GptOss", "Llama4", "Mixtral", "Qwen2Moe", "DeepseekV3"])]
 )
 def test_dense_checkpoints_and_saved_folders(tmp_path, monkeypatch, log, kind):
-    spare_the_cpu(kind, monkeypatch)
     model = quantized(kind, tmp_path, SCHEMES)
     for folder, options in (("dense", scheme(SCHEMES)), ("saved", {"quantization": None})):
-        with serving(tmp_path / folder, **options) as llm:
+        with serving(tmp_path / folder, **options, **attention_for(kind, monkeypatch)) as llm:
             assert_agrees(llm, model)
         assert "2 of experts in w4a16-g64 and lut3-g32" in log[-1]
 
 
 @long
 @pytest.mark.parametrize("kind", ["Qwen3Moe", "GptOss"])
-def test_real_weights_replace_random_ones_in_place(tmp_path, kind):
+def test_real_weights_replace_random_ones_in_place(tmp_path, monkeypatch, kind):
     model = quantized(kind, tmp_path, {"*": "w4a16-g64"})
-    with serving(tmp_path / "dense", load_format="dummy", **scheme("w4a16-g64")) as llm:
+    options = scheme("w4a16-g64") | attention_for(kind, monkeypatch)
+    with serving(tmp_path / "dense", load_format="dummy", **options) as llm:
         assert served(llm, TOKENS[::-1])[1].isfinite().all()
         stack = layer_of(llm, FIRST).w2_weight
         address = stack.data_ptr()

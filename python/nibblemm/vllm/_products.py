@@ -55,8 +55,15 @@ def prepare_stacks(
 ) -> None:
     """Compiles the two products of a mixture, which always overlaps its launches."""
     fast = all(_is_fast(w._format) for w in stacks)
-    options = {"fast_accumulation": fast, "overlap": True, "batch_invariant": batch_invariant}
-    prepare(stacks, max_rows, dtype, dtype, **options)
+    prepare(
+        stacks,
+        max_rows,
+        dtype,
+        dtype,
+        fast_accumulation=fast,
+        overlap=True,
+        batch_invariant=batch_invariant,
+    )
 
 
 def prepare_products(
