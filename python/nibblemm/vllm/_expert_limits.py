@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nibblemm._mixture import ACTIVATIONS, Formula
+from nibblemm._gate import ACTIVATIONS
+from nibblemm._mixture import Formula
 
 _KNOWN_CLASSES = "RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts"
 """Other subclasses compute more than the mixture, or read the weights themselves."""

@@ -163,10 +163,11 @@ class NibblemmMoEMethod(NibblemmMethod, FusedMoEMethodBase):
 
     def prepare(self, layer: Any) -> None:
         """The products, and by a run, the small kernels around them."""
-        about, k = self.moe, self.moe.experts_per_token
+        about, k, dtype = self.moe, self.moe.experts_per_token, self.intake.dtype
         rows = about.max_num_tokens * about.dp_size * about.pcp_size * k
-        prepare_stacks(self.weights(layer), rows, self.intake.dtype, self.batch_invariant)
-        x = torch.zeros(1, self.intake.hidden, dtype=self.intake.dtype, device=self.intake.device)
+        activation = self._formula.activation
+        prepare_stacks(self.weights(layer), activation, rows, dtype, self.batch_invariant)
+        x = torch.zeros(1, self.intake.hidden, dtype=dtype, device=self.intake.device)
         self.apply(layer, x, x.new_zeros(1, k), x.new_zeros(1, k, dtype=torch.int32))
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -182,10 +183,7 @@ class NibblemmMoEMethod(NibblemmMethod, FusedMoEMethodBase):
         """vLLM runs the shared experts. The ids of other ranks' experts, and the -1 of padding,
         fall outside the stacks and add nothing."""
         ids = topk_ids - self._first_id if self._first_id else topk_ids
-        first, second = (
-            (self.formats[FIRST], layer.w13_weight),
-            (self.formats[SECOND], layer.w2_weight),
-        )
+        first, second = zip(self.formats, self.parts(layer), strict=True)
         biases = layer.gate_up_bias, layer.w2_bias if self.moe.has_bias else None
         mixture = Mixture(x, first, second, ids, topk_weights, *biases, self._formula, self._flags)
         return moe(mixture, None)

@@ -127,8 +127,7 @@ def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) ->
         any(layer.quant_method.batch_invariant for layer in ours),
         vllm_config.compilation_config.mode != CompilationMode.NONE,
     )
-    experts = _our_layers(model, NibblemmMoEMethod)
-    for layer in {(*_keys(m), m.top_k): m for m in experts}.values():
+    for layer in _our_layers(model, NibblemmMoEMethod):
         layer.quant_method.prepare(layer)
     if get_tensor_model_parallel_rank() == 0:
         counts = Counter(sorted(_runner(layer, config) for layer in layers))
@@ -152,14 +151,14 @@ def _share_allocations(parameters: list[Tensor]) -> None:
         torch.cuda.empty_cache()
 
 
-def _keys(layer: Any) -> list[str]:
-    return [fmt.key for fmt in layer.quant_method.formats]
+def _gathers(layer: Any) -> bool:
+    return getattr(layer, "gathered_columns", None) is not None
 
 
 def _key_compiled_code(layers: list[Any]) -> None:
     """vLLM keeps compiled code under a key of its configs, but the code holds our formats, and
     those come from the tensors."""
-    facts = [(m.prefix, _keys(m), getattr(m, "gathered_columns", None) is None) for m in layers]
+    facts = [(m.prefix, [fmt.key for fmt in m.quant_method.formats], _gathers(m)) for m in layers]
     for config in {
         id(m.quant_method.vllm_config): m.quant_method.vllm_config for m in layers
     }.values():

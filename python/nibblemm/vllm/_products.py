@@ -1,6 +1,7 @@
 """The products that a server makes, and their kernels."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,19 +52,15 @@ def mixture_flags(formats: Iterable[Format], batch_invariant: bool) -> int:
 
 
 def prepare_stacks(
-    stacks: list[Weight], max_rows: int, dtype: torch.dtype, batch_invariant: bool
+    stacks: list[Weight], activation: str, max_rows: int, dtype: torch.dtype, batch_invariant: bool
 ) -> None:
-    """Compiles the two products of a mixture, which always overlaps its launches."""
-    fast = all(_is_fast(w._format) for w in stacks)
-    prepare(
-        stacks,
-        max_rows,
-        dtype,
-        dtype,
-        fast_accumulation=fast,
-        overlap=True,
-        batch_invariant=batch_invariant,
-    )
+    """Compiles the two products of a mixture. They overlap, and the first applies the gate."""
+    first, second = stacks
+    flags: dict[str, Any] = {"overlap": True, "batch_invariant": batch_invariant}
+    flags["fast_accumulation"] = all(_is_fast(w._format) for w in stacks)
+    gated = first._format.n > second._format.k
+    prepare([first], max_rows, dtype, dtype, activation=activation, gated=gated, **flags)
+    prepare([second], max_rows, dtype, dtype, **flags)
 
 
 def prepare_products(
