@@ -8,6 +8,8 @@ from engines import DTYPE, ON_GPU
 from nibblemm.torch import from_pretrained, quantize_model
 
 EXPERTS, WIDTH = 4, 256
+KEPT_DENSE = "lm_head", "gate", "router", "kv_b_proj"
+"""By vLLM. If transformers had them quantized, it would round their X where vLLM does not."""
 _DEEPSEEK = {"n_routed_experts": EXPERTS, "n_group": 1, "topk_group": 1, "q_lora_rank": 128}
 _DEEPSEEK |= {"first_k_dense_replace": 0, "num_key_value_heads": 4}
 _DEEPSEEK |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # only vLLM reads these
@@ -53,7 +55,7 @@ def write(folder, layout, model, change=None):
     """An expert's gate and up see the same X, so they get
     the same permutation and activation scale."""
     (tensors, config), state = layout, dict(model.state_dict())
-    shapes = {n: s for n, s in linear_layers(model).items() if not n.endswith(("gate", "router"))}
+    shapes = {n: s for n, s in linear_layers(model).items() if not n.endswith(KEPT_DENSE)}
     is_mixtral = model.config.model_type == "mixtral"
     gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
     for name in shapes:
@@ -83,8 +85,7 @@ def quantized(kind, folder, schemes):
     """Saves it in `folder`, as dense and as saved. What vLLM keeps dense is left so."""
     model = mixture(kind).to(DTYPE)
     model.save_pretrained(folder / "dense")
-    spared = ("lm_head", "kv_b_proj", "expert_gate")
-    dense = {name: None for name, _ in model.named_modules() if name.endswith(spared)}
+    dense = {name: None for name in (*linear_layers(model), "lm_head") if name.endswith(KEPT_DENSE)}
     quantize_model(model, dense | schemes)
     model.save_pretrained(folder / "saved")
     return model.float()
