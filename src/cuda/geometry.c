@@ -10,7 +10,7 @@
 #define DECODER_REGISTERS 4
 #define TURN_REGISTERS 4
 #define ROUTING_REGISTERS 6  /* a tile's expert and rows, which no index gives cheaply */
-#define EPILOGUE_REGISTERS 2 /* for a residual or an activation */
+#define EPILOGUE_REGISTERS 6 /* for a residual or an activation */
 #define FEWEST_STAGES 2
 #define THREADS_PER_SM 1536 /* what every card has */
 

@@ -141,7 +141,9 @@ static nmm_status read_heading(parser *p) {
     TRY(read_whole(p, 0, (int)feature_flags(), &flags));
     t->flags = (uint32_t)flags;
     t->of_stacks = has_more_words(p);
-    if (t->of_stacks) TRY(expect(p, "stacks"));
+    int kind;
+    if (t->of_stacks)
+        TRY(read_one_of(p, (const char *const[]){"stacks"}, 1, "kind of tree", &kind));
     TRY(start_line(p, "schemes"));
     TRY(read_schemes(p));
     TRY(start_line(p, "terms"));
