@@ -9,8 +9,7 @@
 #define WORKING_REGISTERS 24 /* addresses and counters */
 #define DECODER_REGISTERS 4
 #define TURN_REGISTERS 4
-#define ROUTING_REGISTERS 6  /* a tile's expert and rows, which no index gives cheaply */
-#define EPILOGUE_REGISTERS 6 /* for a residual or an activation */
+#define ROUTING_REGISTERS 6 /* a tile's expert and rows, which no index gives cheaply */
 #define FEWEST_STAGES 2
 #define THREADS_PER_SM 1536 /* what every card has */
 
@@ -79,9 +78,7 @@ static int registers_needed(const problem *p, const geometry *g) {
     if (turns && s->warpgroups_k > 1)
         turns += s->m / 4; /* loads of the join and of the turn overlap */
     int routing = l->experts ? ROUTING_REGISTERS : 0;
-    int epilogue =
-        operation_has(p->operation, NMM_WITH_RESIDUAL | ACTIVATION_FLAGS) ? EPILOGUE_REGISTERS : 0;
-    return epilogue + sums + decoding + side_values + table + block_scales + turns + routing +
+    return sums + decoding + side_values + table + block_scales + turns + routing +
            WORKING_REGISTERS;
 }
 
@@ -105,8 +102,11 @@ static bool fit_threads(const problem *p, geometry *g) {
     if (!has_room_for_threads(g)) return false;
     int warpgroups = s->warpgroups_n * s->warpgroups_k, own = registers_for(g->threads, s->ctas);
     bool may_lend = s->path == PATH_WGMMA && warpgroups > 1 && s->ctas == 1;
+    bool does_more =
+        operation_has(p->operation, NMM_WITH_RESIDUAL | GATE_FLAGS); /* in its epilogue */
+    int spare = (does_more ? 2 : 1) * SPARE_REGISTERS;
     bool has_enough =
-        needed <= smaller(own - SPARE_REGISTERS, MOST_UNLENT_REGISTERS) && !shortens_tiles(p, g);
+        needed <= smaller(own - spare, MOST_UNLENT_REGISTERS) && !shortens_tiles(p, g);
     if (!may_lend || has_enough) return needed <= own;
     /* The helpers become a whole warpgroup, which hands the consumers what it can spare. */
     g->threads = consumers + WARPGROUP_THREADS;
