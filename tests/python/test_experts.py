@@ -222,6 +222,30 @@ def test_it_compiles_with_no_break_and_one_graph_serves_any_routing(device):
             assert torch.equal(y, layer(x, ids))
 
 
+def test_a_mixture_under_vmap_has_its_gradient(device):
+    pair, (x, ids, weights) = stacks(device), routed(device)
+
+    def layer(x, ids, weights):
+        return x + nm.moe(x, *pair, ids, weights)
+
+    x.requires_grad_()
+    results = [f(x, ids, weights) for f in (torch.vmap(layer), layer)]
+    grads = [torch.autograd.grad(y.sum(), x)[0] for y in results]
+    assert relative_error(*grads) < tolerance(device)
+
+
+def test_a_mixture_that_was_exported_with_no_gradient_refuses_one(device):
+    pair, (x, ids, weights) = stacks(device), routed(device)
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return x + nm.moe(x, *pair, ids, weights)
+
+    exported = torch.export.export(Layer(), (x,)).module()
+    with pytest.raises(NotImplementedError, match="traced with no gradient"):
+        exported(x.requires_grad_()).sum().backward()
+
+
 def test_numpy():
     pair, given = stacks("cpu"), routed(torch.device("cpu"))
     x, ids, weights = (each.numpy() for each in given)
