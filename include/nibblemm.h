@@ -427,8 +427,8 @@ typedef struct nmm_moe_call {
  * and no activation. It reads no routing on the host, so one CUDA graph serves any. */
 NMM_API nmm_status nmm_moe(nmm_context *context, const nmm_moe_call *call,
                            const nmm_plan_options *options);
-/* The workspace that nmm_moe needs for this call, which must be whole but for that. It grows with
- * M * k. */
+/* The workspace that nmm_moe needs for this call, which must be whole but for that. It is of the
+ * order of M * k rows, but follows the configs, so a smaller M may need more. */
 NMM_API nmm_status nmm_moe_workspace(nmm_context *context, const nmm_moe_call *call,
                                      const nmm_plan_options *options, size_t *bytes);
 

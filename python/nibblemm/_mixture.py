@@ -45,7 +45,7 @@ def check_formula(formula: Formula, is_gated: bool) -> None:
 
 def check_shapes(mixture: Mixture) -> None:
     """All that traced code must know before it has any values."""
-    x, (first, _), (second, _), ids, weights, *_ = mixture
+    x, (first, _), (second, _), ids, weights, gate_up_bias, down_bias, *_ = mixture
     for name, fmt in (("gate_up", first), ("down", second)):
         if not fmt.experts:
             raise ValueError(f"{name} is one weight; it must be a stack of experts")
@@ -62,6 +62,13 @@ def check_shapes(mixture: Mixture) -> None:
     if tuple(weights.shape) != tuple(ids.shape):
         shapes = f"{tuple(weights.shape)}; it must be that of ids, {tuple(ids.shape)}"
         raise ValueError(f"weights has the shape {shapes}")
+    dtype_id("weights", weights.dtype)
+    for name, bias, fmt in (
+        ("gate_up_bias", gate_up_bias, first),
+        ("down_bias", down_bias, second),
+    ):
+        if bias is not None and (shape := tuple(bias.shape)) != fmt.shape[:2]:
+            raise ValueError(f"{name} has the shape {shape}; it must be {fmt.shape[:2]}")
 
 
 def run_mixture(mixture: Mixture) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from nibblemm import _native
 from nibblemm._dtypes import F32, I32, SCALE_DTYPES, U8, dtype_id
+from nibblemm._files import blaming
 from nibblemm._format import Format, make_format
 from nibblemm._place import Array, Operand, Place
 from nibblemm._places import optional_on, place_of
@@ -30,6 +31,8 @@ def _by_expert(fmt: Format, **options: Any) -> Iterator[dict[str, Any]]:
     """Each option is one for all the experts, or has a leading axis of them."""
     axes = {name: len(member.shape) for name, member in fmt.members.items()}
     given = {name: value for name, value in options.items() if value is not None}
+    if np.ndim(given.get("x_scale", 0)) == 1 and len(given["x_scale"]) > 1:
+        axes["x_scale"] = 1
     own = [name for name, value in given.items() if np.ndim(value) == axes.get(name, 2)]
     for name in own:
         if (count := len(given[name])) != fmt.experts:
@@ -86,7 +89,8 @@ def quantize(
         if fmt.experts and place.name != "meta":
             one = fmt.expert
             for e, own in enumerate(_by_expert(fmt, **options)):
-                _fill(place, one, expert_bytes(fmt, packed, e), dense[e], search, own)
+                with blaming(f"expert {e}"):
+                    _fill(place, one, expert_bytes(fmt, packed, e), dense[e], search, own)
         elif place.name != "meta":
             _fill(place, fmt, packed, dense, search, options)
     except ValueError as refusal:

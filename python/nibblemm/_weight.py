@@ -49,15 +49,18 @@ class Weight:
         `x_scale` are as for `quantize`. The fp8 schemes take float8_e4m3fn codes too.
 
         FP4's scales are uint8, or the 8-bit floats with those bits. `row_scales` is nvfp4's second
-        factor: [N], or one number for all.
+        factor: [N], or one number for each matrix.
         """
         place = place_of("codes", codes)
         n, k = matrix_shape("codes", codes)
         table = table_to_store(scheme, table, codes.ndim == 3)
         if str(scales.dtype) == _FP4_SCALES.get(str(scheme).lower().partition("-")[0]):
             scales = scales.view(place.empty((0,), U8).dtype)
-        if row_scales is not None and tuple(np.shape(row_scales)) in ((), (1,)):
-            row_scales = np.full(codes.shape[:-1], float(row_scales), np.float32)
+        if row_scales is not None and tuple(np.shape(row_scales)) in (codes.shape[:-2], (), (1,)):
+            wide: Array = NUMPY.small("row_scales", row_scales, F32)
+            row_scales = np.broadcast_to(
+                wide[:, None] if codes.ndim == 3 else wide, codes.shape[:-1]
+            )
         given = {
             "codes": codes,
             "scales": scales,
@@ -181,7 +184,8 @@ def is_fixed_table(scheme: str, table: Any) -> bool:
 
 def table_to_store(scheme: str, table: Any, by_expert: bool = False) -> Any:
     """None for an `nf` scheme's own values, so that `Weight.table()` can be handed back."""
-    if table is None or all(is_fixed_table(scheme, t) for t in (table if by_expert else [table])):
+    each = table if by_expert and np.ndim(table) > 1 else [table]
+    if table is None or all(is_fixed_table(scheme, one) for one in each):
         return None
     return table
 

@@ -24,7 +24,8 @@ const column bench_columns[BENCH_COLUMNS] = {{"scheme", "scheme", -14},
                                              {"speedup", "speedup", 7},
                                              {"+pass us", "us_with_pass", 9},
                                              {"speedup", "speedup_with_pass", 7},
-                                             {"", "status", -1}};
+                                             {"", "status", -1},
+                                             EXPERTS_COLUMN};
 
 static double operations(const nmm_problem *p) {
     return 2 * (double)p->max_m * (double)p->format.n * (double)p->format.k;
@@ -66,6 +67,7 @@ void add_bench_row(table *out, const bench_item *item, const char *config_name, 
     table_number(out, t.with_pass, 2);
     table_number(out, item->dense / t.with_pass, 2);
     table_text(out, isnan(t.alone) ? "failed" : "ok");
+    table_experts(out, item->size);
 }
 
 /* Over the items whose M is `m`, or all of them if it is 0. */

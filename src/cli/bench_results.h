@@ -21,7 +21,7 @@ typedef struct bench_item {
     double choice_over_best; /* under --config best: the time of the library's choice, as a ratio */
 } bench_item;
 
-#define BENCH_COLUMNS 14
+#define BENCH_COLUMNS 15
 extern const column bench_columns[BENCH_COLUMNS];
 
 /* The least time that the hardware could take. NaN for a device whose limits are not known. */

@@ -55,6 +55,11 @@ static nmm_status add_variants(const settings *s, nmm_context *device, const ben
         TRY(plan_once(device, &p, name, plan_flags(s)));
         TRY(use_weight(device, p.format, s->dtype));
     }
+    /* A stack's pass finds each expert's stored scale. */
+    p.format.has_perm = 0;
+    p.format.has_x_scale = 1;
+    if (p.format.experts && nmm_format_describe(&p.format, &(nmm_format_info){0}) == NMM_OK)
+        TRY(plan_once(device, &p, name, plan_flags(s)));
     for (int dtype = NMM_F32; dtype <= NMM_BF16 && item->size.experts; dtype++) {
         moe_job no_rows = {.x.dtype = (int)s->dtype, .weights.dtype = dtype};
         TRY(device->backend->run_moe_step(device, &no_rows, MOE_GATHER, NULL));

@@ -2,8 +2,8 @@
 #include "cli/report.h"
 
 static const column columns[] = {
-    {"scheme", "scheme", -16}, {"M", "M", 6},        {"N", "N", 6}, {"K", "K", 6},
-    {"config", "config", -31}, {"why", "reason", -1}};
+    {"scheme", "scheme", -16}, {"M", "M", 6},         {"N", "N", 6}, {"K", "K", 6},
+    {"config", "config", -31}, {"why", "reason", -1}, EXPERTS_COLUMN};
 
 static nmm_status plan(settings *s, nmm_context *device, table *out) {
     if (wants_best(s)) return REFUSE("plan times nothing; nibblemm bench --config best does");
@@ -21,6 +21,7 @@ static nmm_status plan(settings *s, nmm_context *device, table *out) {
             table_shape(out, size);
             table_text(out, found.items[j].name);
             table_text(out, j == found.chosen ? found.reason : "not chosen");
+            table_experts(out, size);
         }
     }
     return NMM_OK;

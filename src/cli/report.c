@@ -16,6 +16,7 @@ nmm_status open_named_device(const settings *s, nmm_context **device) {
 
 nmm_status run_report(settings *s, const column *columns, int column_count, report_body body) {
     table t = {.columns = columns, .column_count = column_count, .path = s->csv};
+    if (ends_with_experts(&t) && !s->experts && !count_stacks(s)) t.column_count--;
     TRY(table_open(&t));
     nmm_context *device = NULL;
     nmm_status status = open_named_device(s, &device);

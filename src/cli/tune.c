@@ -7,7 +7,8 @@ static const column columns[] = {{"scheme", "scheme", -16},
                                  {"K", "K", 6},
                                  {"config", "config", -31},
                                  {"seconds", "seconds", 7},
-                                 {"why", "reason", -1}};
+                                 {"why", "reason", -1},
+                                 EXPERTS_COLUMN};
 
 static nmm_status tune_shapes(settings *s, nmm_context *device, table *out) {
     if (!device->cache_dir)
@@ -33,6 +34,7 @@ static nmm_status tune_shapes(settings *s, nmm_context *device, table *out) {
         table_text(out, info.config);
         table_number(out, seconds_now() - started, 2);
         table_text(out, info.reason);
+        table_experts(out, size);
     }
     return NMM_OK;
 }

@@ -73,6 +73,10 @@ static nmm_status check_operand(nmm_context *context, const problem *p, int role
                                 const nmm_array *given, operands *o) {
     const operand_rule *rule = &operand_rules[role];
     if (!given->data && !needs_operand(p, role)) return NMM_OK;
+    if (!given->data && rule->occasion == WITH_STACK)
+        return REFUSE(
+            "%s is missing: the weight is a stack of experts, which takes a grouped product",
+            rule->name);
     if (!takes_operand(p, role)) return refuse_unwanted(p, rule);
     nmm_dtype only = rule->occasion == IF_SCALED_BY_ROWS ? p->format.scale_dtype : rule->dtype;
     array_rule must = {rule->name, only ? DTYPE_SET(only) : FLOAT_DTYPES,

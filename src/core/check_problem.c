@@ -58,7 +58,7 @@ nmm_status check_problem(const nmm_problem *given, const nmm_plan_options *optio
     if (p->layout.experts && operation_has(p->operation, NMM_WITH_RESIDUAL))
         return REFUSE("residual: a product with a stack takes none");
     if (__builtin_popcount(p->operation.flags & ACTIVATION_FLAGS) > 1)
-        return REFUSE("options: flags 0x%x name more than one activation", options->flags);
+        return REFUSE("options: they name more than one activation");
     bool gated = operation_has(p->operation, NMM_GATED);
     if (gated && p->format.n % 2)
         return REFUSE("gated: N is %" PRId64 "; it must be even", p->format.n);

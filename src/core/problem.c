@@ -5,10 +5,11 @@
 
 workload workload_of(const problem *p) {
     double experts = p->layout.experts, m = (double)p->m;
-    if (experts <= 1 || m < 1) return (workload){1, p->m};
+    if (experts <= 1 || m < 1) return (workload){1, p->m, m, 0};
     double busy = experts * (1 - pow(1 - 1 / experts, m)), mean = m / busy;
     int64_t two_deviations_more = (int64_t)ceil(mean + 2 * sqrt(mean));
-    return (workload){larger(llround(busy), 1), smaller(two_deviations_more, p->m)};
+    return (workload){larger(llround(busy), 1), smaller(two_deviations_more, p->m), mean,
+                      sqrt(mean)};
 }
 
 bool problems_equal(const problem *a, const problem *b) {

@@ -37,6 +37,7 @@ static inline bool has_fixed_order(const problem *p) {
 typedef struct workload {
     int64_t weights; /* that get any rows */
     int64_t m;       /* the rows of each; few get more */
+    double mean_m, spread;
 } workload;
 
 workload workload_of(const problem *p);

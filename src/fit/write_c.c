@@ -21,7 +21,7 @@ static const char preamble[] =
     "typedef struct weights {\n" COST_TERMS(WRITE_MEMBER) "} weights;\n"
     "\n"
     "typedef struct search {\n"
-    "    double m, n, k, sms;\n"
+    "    double m, n, k, sms, experts, spread;\n"
     "    int (*suits)(const char *name);\n"
     "    const char *best;\n"
     "    double least, handicap;\n"
@@ -32,6 +32,7 @@ static const char preamble[] =
     "static void offer(search *s, config c, weights w) {\n"
     "    if (s->offered[c.id]++) return;\n"
     "    double m = s->m, n = s->n, k = s->k, sms = s->sms, residents = c.residents, reach = c.reach;\n"
+    "    double experts = s->experts, spread = s->spread;\n"
     "    double tile_m = c.tile_m, tile_n = c.tile_n, tile_k = c.tile_k, split_k = c.split_k;\n"
     COST_FACTS(WRITE_FACT)
     "    double cost = 0;\n"
@@ -43,7 +44,15 @@ static const char preamble[] =
 static const char opening[] =
     "\n/* `m` is the end of M's bucket. `suits` says whether nmm_list_configs names a config. */\n"
     "const char *choose_config(double m, double n, double k, double sms, int (*suits)(const char *)) {\n"
-    "    search s = {m, n, k, sms, suits, 0, 0, 1, {0}};\n";
+    "    search s = {m, n, k, sms, 0, 0, suits, 0, 0, 1, {0}};\n";
+
+static const char opening_for_stacks[] =
+    "\n/* `m` is the end of M's bucket. `suits` says whether nmm_list_configs names a config. */\n"
+    "const char *choose_config(double m, double n, double k, double experts, double sms,\n"
+    "                          int (*suits)(const char *)) {\n"
+    "    double busy = experts * (1 - pow(1 - 1 / experts, m));\n"
+    "    m /= busy, n *= round(busy);\n"
+    "    search s = {m, n, k, sms, round(busy), experts > 1 ? sqrt(m) : 0, suits, 0, 0, 1, {0}};\n";
 // clang-format on
 
 static void write_identifier(FILE *to, const tree *t, int entry) {
@@ -91,7 +100,7 @@ void write_c(FILE *to, const fitting *f) {
                 c->tile_k, c->split_k, t->entries[i].occupancy.residents,
                 t->entries[i].occupancy.reach);
     }
-    fputs(opening, to);
+    fputs(t->of_stacks ? opening_for_stacks : opening, to);
     write_node(to, t, t->nodes, 4);
     fputs("\n    /* The configs that were kept, at their costs over all shapes. */\n", to);
     write_offers(to, t, true);

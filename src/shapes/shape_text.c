@@ -15,10 +15,11 @@
 
 typedef struct reader {
     const char *source;
-    int line;       /* 0 if the text has only one */
-    int columns[3]; /* of M, N and K */
-    int width;      /* of the header; 0 before one */
-    char delimiter; /* of the header; 0 for blanks */
+    int line;           /* 0 if the text has only one */
+    int columns[3];     /* of M, N and K */
+    int experts_column; /* counted from 1; 0 for none */
+    int width;          /* of the header; 0 before one */
+    char delimiter;     /* of the header; 0 for blanks */
     int rows, last_row_line;
     shape first, last, sums; /* of the rows, repeats included */
 } reader;
@@ -64,6 +65,9 @@ static bool take_header(reader *r, const fields *f, char delimiter) {
     }
     if (columns[0] < 0 || columns[1] < 0 || columns[2] < 0) return false;
     memcpy(r->columns, columns, sizeof columns);
+    r->experts_column = f->count;
+    while (r->experts_column && !field_is(f->items[r->experts_column - 1], "experts"))
+        r->experts_column--;
     r->width = f->count;
     r->delimiter = delimiter;
     return true;
@@ -83,6 +87,12 @@ static nmm_status read_size(field f, int axis, int64_t *size) {
     if (parse_whole(f, most, size) && *size >= 1) return NMM_OK;
     return REFUSE("%c is \"%.*s\"; it must be a whole number from 1 to %lld", "MNK"[axis],
                   f.length < 40 ? f.length : 40, f.text, (long long)most);
+}
+
+static nmm_status read_experts(field f, int64_t *experts) {
+    if (!f.length || parse_whole(f, MAX_EXPERTS, experts)) return NMM_OK;
+    return REFUSE("experts is \"%.*s\"; it must be a whole number from 0 to %d",
+                  f.length < 40 ? f.length : 40, f.text, MAX_EXPERTS);
 }
 
 /* Whether the words are M=77 N=640 K=768, in any order. */
@@ -114,6 +124,9 @@ static nmm_status read_row(const reader *r, const char *line, const fields *word
                 row->count == 1 ? "" : "s",
                 row->count > 3 ? ". Name more columns in a header, or start a comment with #" : "");
     }
+    *s = (shape){0};
+    if (r->experts_column && r->experts_column <= row->count)
+        TRY(read_experts(row->items[r->experts_column - 1], &s->experts));
     TRY(read_size(row->items[columns[0]], 0, &s->m));
     TRY(read_size(row->items[columns[1]], 1, &s->n));
     return read_size(row->items[columns[2]], 2, &s->k);

@@ -51,6 +51,14 @@ void table_shape(table *t, shape size) {
     table_number(t, (double)size.k, 0);
 }
 
+bool ends_with_experts(const table *t) {
+    return !strcmp(t->columns[t->column_count - 1].title, "experts");
+}
+
+void table_experts(table *t, shape size) {
+    if (ends_with_experts(t)) table_number(t, (double)size.experts, 0);
+}
+
 nmm_status table_close(table *t, bool complete) {
     nmm_status status = fclose(t->csv) ? NO_MEMORY("a table") : NMM_OK;
     if (status == NMM_OK && complete && t->path) status = publish(t->path, t->text, t->bytes);

@@ -32,6 +32,11 @@ void table_text(table *t, const char *text);
 /* Blank for NaN. The file gets six digits, whatever `decimals` is. */
 void table_number(table *t, double value, int decimals);
 void table_shape(table *t, shape size);
+/* A last column, which a table with no stacks leaves out. */
+#define EXPERTS_COLUMN                                                                             \
+    { "experts", "experts", 7 }
+bool ends_with_experts(const table *t);
+void table_experts(table *t, shape size);
 /* Replaces the file in one step if `complete`, and otherwise leaves it alone. */
 nmm_status table_close(table *t, bool complete);
 

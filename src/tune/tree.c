@@ -6,8 +6,12 @@ const char *const term_names[TERMS] = {COST_TERMS(NAME)};
 
 extent extent_at(const problem *p, int processors) {
     workload w = workload_of(p);
-    return (extent){(double)w.m, (double)(w.weights * p->format.n), (double)p->format.k,
-                    processors};
+    return (extent){w.mean_m,
+                    (double)(w.weights * p->format.n),
+                    (double)p->format.k,
+                    processors,
+                    (double)w.weights,
+                    w.spread};
 }
 
 #define FORMULA(name, formula) (formula),
@@ -18,7 +22,7 @@ double feature_value(int feature, extent size) {
 }
 
 void cost_terms(extent size, const config *c, occupancy o, double terms[TERMS]) {
-    double residents = o.residents, reach = o.reach;
+    double residents = o.residents, reach = o.reach, experts = size.experts, spread = size.spread;
     double m = size.m, n = size.n, k = size.k, sms = size.sms;
     double tile_m = c->tile_m, tile_n = c->tile_n, tile_k = c->tile_k, split_k = c->split_k;
 #define DEFINE_FACT(name, formula) double name = (formula);

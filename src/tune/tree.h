@@ -19,7 +19,8 @@
 
 /* These may also use a config's tile_m, tile_n, tile_k and split_k, and its occupancy. */
 #define COST_FACTS(X) \
-    X(jobs, ceil(m / tile_m) * ceil(n / tile_n) * split_k) \
+    X(down, (ceil((m + spread) / tile_m) + ceil(fmax(m - spread, 1) / tile_m)) / 2) \
+    X(jobs, down * fmax(experts, 1) * ceil(n / fmax(experts, 1) / tile_n) * split_k) \
     X(depth, ceil(k / split_k / tile_k) * tile_k / 1024) \
     X(share, jobs / (sms * reach)) \
     X(load, ceil(share)) \
@@ -60,6 +61,7 @@ enum { COST_TERMS(TERM_ID) TERMS };
 
 typedef struct extent {
     double m, n, k, sms;
+    double experts, spread; /* of a stack: those that get rows, and the deviation of their `m` */
 } extent;
 
 typedef struct occupancy {
@@ -102,7 +104,7 @@ typedef struct tree {
 
 extern const char *const feature_names[FEATURES], *const term_names[TERMS];
 
-/* A stack stands as one weight with the rows of all its busy experts. */
+/* A stack stands as one weight with the rows of all its busy experts, and the M of one. */
 extent extent_at(const problem *p, int processors);
 double feature_value(int feature, extent size);
 void cost_terms(extent size, const config *c, occupancy o, double terms[TERMS]);

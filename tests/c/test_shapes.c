@@ -105,6 +105,10 @@ TEST(the_built_in_lists_are_whole) {
     assert_ok(load_shapes("moe", &moe));
     assert_int_equal(moe.count, 32);
     assert_memory_equal(&moe.items[6], (&(shape){32768, 1536, 2048, 128}), sizeof(shape));
+    shape_list listed = {0};
+    assert_ok(parse_shapes("file", "M,N,K,Experts\n8,64,32,4\n8,64,32,\n", &listed));
+    assert_memory_equal(listed.items, ((shape[]){{8, 64, 32, 4}, {8, 64, 32, 0}}),
+                        2 * sizeof(shape));
     assert_fails(load_shapes("lm", &llm), NMM_IO_FAILED, "llm, diffusion, moe or a file");
 }
 

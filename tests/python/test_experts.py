@@ -294,9 +294,29 @@ ENDS = torch.arange(E)
         (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS, "relu", alpha=2), "only silu"),
         (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS, limit=0), "limit is 0"),
         (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS, abs, limit=1), "is a function"),
-        (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS, down_bias=X), "down_bias: the shape"),
+        (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS, down_bias=X), "down_bias has the shape"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(call, message):
     with pytest.raises((IndexError, TypeError, ValueError), match=message):
         call()
+
+
+def test_an_infinite_gradient_stays_with_its_own_experts_bias(device):
+    w = nm.quantize(torch.randn(4, 8, 32, device=device), "w4a8")
+    bias = torch.zeros(4, 8, device=device, requires_grad=True)
+    ends, grad = torch.tensor([1, 1, 3, 5], device=device), torch.ones(6, 8, device=device)
+    grad[4:] = torch.inf
+    nm.grouped_linear(torch.randn(6, 32, device=device), w, ends, bias).backward(grad)
+    assert bias.grad[:, 0].tolist() == [1, 0, 2, torch.inf]
+
+
+def test_one_number_for_each_expert():
+    dense, numbers = np.random.randn(3, 8, 32).astype("f4"), [1, 2, 4]
+    assert nm.quantize(dense, "w8a8", x_scale=numbers).x_scale()[:, 0].tolist() == numbers
+    w = nm.quantize(dense, "nvfp4")
+    w = nm.Weight.from_codes(w.codes(), w.scales(), "nvfp4", row_scales=numbers)
+    assert w.row_scales()[:, 5].tolist() == numbers
+    dense[1, 2, 3] = np.inf
+    with pytest.raises(ValueError, match=r"^expert 1: dense: element \[2, 3\]"):
+        nm.quantize(dense, "w8a8")

@@ -12,7 +12,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from nibblemm._dtypes import F32
+from nibblemm._dtypes import F32, dtype_id
 from nibblemm._format import Format
 from nibblemm._gate import GATE_FLAGS, output_cols
 from nibblemm._launch import quantize_rows
@@ -69,6 +69,7 @@ def _gated_in_torch(product: Product) -> Tensor:
     rest = {**operands, "residual": None}
     y = apply_gate(linear(Product(fmt, packed, x, rest, F32, None, flags & ~GATE_FLAGS)), flags)
     if (residual := operands.get("residual")) is not None:
+        dtype_id("residual", residual.dtype)
         y = y + check_rows(product, "residual", residual)
     default = x.dtype if operands.get("x_scales") is None else torch.float32
     return y.to(TORCH_DTYPES.get(out_dtype, default))

@@ -1,5 +1,7 @@
 """The activation and the gate in torch's own ops, which autograd can follow."""
 
+from typing import Any, NoReturn
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -24,3 +26,8 @@ def apply_gate(
     elif flags & ACTIVATIONS["gelu_tanh"]:
         gate = functional.gelu(gate, approximate="tanh")
     return gate * (up + beta) if flags & GATED else gate
+
+
+def refuse_gradient(*_: Any) -> NoReturn:
+    """The backward pass of an op that applied the gate itself, and so kept no sums."""
+    raise NotImplementedError("this product was traced with no gradient; trace it with one")

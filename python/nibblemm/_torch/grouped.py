@@ -13,10 +13,10 @@ def _bounds(ends: Tensor, rows: int) -> Tensor:
     return torch.nn.functional.pad(ends.flatten().clamp(0, rows).cummax(0).values, (1, 0))
 
 
-def rows_of_experts(ends: Tensor, rows: int) -> Tensor:
-    """bool [E, R]."""
-    bounds, row = _bounds(ends, rows)[:, None], torch.arange(rows, device=ends.device)
-    return (bounds[:-1] <= row) & (row < bounds[1:])
+def sum_by_expert(rows: Tensor, ends: Tensor) -> Tensor:
+    bounds, places = _bounds(ends, len(rows))[1:], torch.arange(len(rows), device=ends.device)
+    experts = torch.searchsorted(bounds.long(), places, right=True)
+    return rows.new_zeros(len(bounds) + 1, rows.shape[1]).index_add(0, experts, rows)[:-1]
 
 
 def _gradient(grad: Tensor, packed: Tensor, key: str, version: int, ends: Tensor) -> Tensor:

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from nibblemm._dtypes import F32
 from nibblemm._gate import gate_flags
 from nibblemm._mixture import Formula, Mixture, run_mixture
 from nibblemm._product import Product
 from nibblemm._torch import dispatch
-from nibblemm._torch.gate import apply_gate
+from nibblemm._torch.gate import apply_gate, refuse_gradient
 from nibblemm._torch.ops import check_devices, declare, format_of, weight_arguments
 
 
@@ -34,6 +36,7 @@ declare(
     "bool weights_on_input, int flags) -> Tensor",
     lambda *arguments: run_mixture(_mixture_of(*arguments)),
     _fake_moe,
+    refuse_gradient,
 )
 
 
@@ -56,6 +59,8 @@ def _composed(mixture: Mixture, function: Callable[[Tensor], Tensor] | None) -> 
         rows = (rows * weights[order]).to(x.dtype)
     if function:
         rows = function(multiply(rows, gate_up, gate_up_bias))
+        if rows.shape[1:] != (down[0].k,):
+            raise ValueError(f"activation gave the shape {tuple(rows.shape)}; I is {down[0].k}")
     else:
         gate = gate_flags(formula.activation, gate_up[0].n > down[0].k)
         sums = multiply(rows, gate_up, gate_up_bias, F32)
@@ -67,9 +72,13 @@ def _composed(mixture: Mixture, function: Callable[[Tensor], Tensor] | None) -> 
 
 def moe(mixture: Mixture, function: Callable[[Tensor], Tensor] | None) -> Tensor:
     x, gate_up, down, ids, weights, gate_up_bias, down_bias, formula, flags = mixture
+    for name, array in (("ids", ids), ("weights", weights)):
+        if not isinstance(array, Tensor):
+            raise TypeError(f"{name} is a NumPy array, but x is a tensor")
     inputs = x, weights, gate_up_bias, down_bias
-    needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    if function or needs_grad or forward_ad._current_level >= 0:
+    needs_grad = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in inputs)
+    transformed = not is_dynamo_compiling() and _are_functorch_transforms_active()
+    if function or needs_grad or transformed or forward_ad._current_level >= 0:
         return _composed(mixture, function)
     if not dispatch.needs_dispatcher(x):
         return run_mixture(mixture)

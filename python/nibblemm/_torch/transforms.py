@@ -7,7 +7,8 @@ from torch import Tensor
 
 from nibblemm._gate import GATE_FLAGS
 from nibblemm._product import RULES
-from nibblemm._torch.grouped import rows_of_experts
+from nibblemm._torch.gate import refuse_gradient
+from nibblemm._torch.grouped import sum_by_expert
 from nibblemm._torch.ops import LINEAR_ARGUMENTS, library, product_of
 
 _ADDENDS = ("bias", "residual")
@@ -34,7 +35,7 @@ def _gradient(ctx: Any, name: str, grad: Tensor) -> Tensor | None:
             return torch.ops.nibblemm.grouped_gradient(grad.to(ctx.x_dtype), *weight, ends)
         return grad.to(ctx.x_dtype) @ torch.ops.nibblemm.dequantize(*weight, ctx.x_dtype)
     if name == "bias" and ends is not None:
-        return (rows_of_experts(ends, len(grad)).float() @ grad.float()).view(ctx.shapes[name])
+        return sum_by_expert(grad.float(), ends).view(ctx.shapes[name])
     if name not in _ADDENDS:
         return None
     if RULES[name].follows_x:
@@ -44,7 +45,7 @@ def _gradient(ctx: Any, name: str, grad: Tensor) -> Tensor | None:
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.has_gate:
-        raise NotImplementedError("this activation was traced with no gradient; trace it with one")
+        refuse_gradient()
     wanted = zip(LINEAR_ARGUMENTS, ctx.needs_input_grad, strict=False)
     return tuple(_gradient(ctx, name, grad) if needed else None for name, needed in wanted)
 
