@@ -88,6 +88,41 @@ def compressed_8_bits(kind, symmetric_inputs=True, **options):
     return tensors, compressed(f"{kind}-quantized", weights, inputs, **options)
 
 
+def fp4(scheme, *shape):
+    """The codes in pairs, the scales and nvfp4's factor, for a matrix or a stack."""
+    *rows, k = shape
+    pairs = torch.randint(256, (*rows, k // 2), dtype=torch.uint8)
+    if scheme == "mxfp4":
+        return pairs, torch.randint(120, 123, (*rows, k // 32), dtype=torch.uint8), None
+    groups = (torch.rand(*rows, k // 16) * 200 + 100).to(torch.float8_e4m3fn)
+    return pairs, groups, scales(600).float()
+
+
+def compressed_fp4(scheme):
+    def tensors(n, k):
+        pairs, groups, factor = fp4(scheme, n, k)
+        members = {"weight_packed": pairs, "weight_scale": groups}
+        if factor is None:
+            return members
+        return members | {
+            "weight_global_scale": 1 / factor[None],
+            "input_global_scale": torch.ones(1),
+        }
+
+    strategy, group = ("group", 32) if scheme == "mxfp4" else ("tensor_group", 16)
+    weights = {"type": "float", "num_bits": 4, "strategy": strategy, "group_size": group}
+    inputs = weights | {"dynamic": True if scheme == "mxfp4" else "local"}
+    return tensors, compressed(f"{scheme}-pack-quantized", weights, inputs)
+
+
+def modelopt():
+    def tensors(*shape):
+        names = "weight", "weight_scale", "weight_scale_2", "input_scale"
+        return dict(zip(names, (*fp4("nvfp4", *shape), torch.rand(())), strict=True))
+
+    return tensors, {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
+
+
 def fp8_blocks():
     def tensors(n, k):
         blocks = scales(100, -(-n // 128), k // 128)

@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from checkpoints import linear_layers, llama, write_state
+from checkpoints import fp4, linear_layers, llama, modelopt, write_state
 from engines import DTYPE, ON_GPU
 
 from nibblemm.torch import from_pretrained, quantize_model
@@ -79,6 +79,28 @@ def write(folder, layout, model, change=None):
     if "ignore" in config:
         config = config | {"ignore": ["lm_head", "re:.*(gate|router)$"]}
     write_state(folder, model, state, config)
+
+
+def write_stacks(folder, method, model, change=None):
+    """FP4 experts that are saved together. ModelOpt quantizes attention too."""
+    (tensors, config), state = modelopt(), dict(model.state_dict())
+    for key in [key for key in state if key.endswith("_proj")]:
+        shape = state.pop(key).mT.shape
+        if method == "mxfp4":
+            pairs, groups, _ = fp4("mxfp4", *shape)
+            groups -= 3 * key.endswith("down_proj")  # keeps the routers' margins
+            state |= {f"{key}_blocks": pairs.unflatten(-1, (-1, 16)), f"{key}_scales": groups}
+        else:
+            members = {m: t.mT.contiguous() if t.ndim else t for m, t in tensors(*shape).items()}
+            members["weight_scale_2"] /= 8 if key.endswith("down_proj") else 1
+            state[key] = members.pop("weight")
+            state |= {f"{key}_{member}": t for member, t in members.items()}
+    for name, shape in linear_layers(model).items() if method == "modelopt" else ():
+        if "self_attn" in name:
+            state |= {f"{name}.{member}": t for member, t in tensors(*shape).items()}
+    if change:
+        change(state)
+    write_state(folder, model, state, config if method == "modelopt" else {"quant_method": method})
 
 
 def quantized(kind, folder, schemes):

@@ -33,6 +33,8 @@ def reference(folder):
         (checkpoints.fp8_static, "fp8", 3),
         (checkpoints.bitsandbytes, "nf4-g64", 1),
         (checkpoints.higgs, "lut4x2-g64-h128", 1),
+        (lambda: checkpoints.compressed_fp4("nvfp4"), "nvfp4", 1),
+        (lambda: checkpoints.compressed_fp4("mxfp4"), "mxfp4", 1),
     ],
 )
 def test_each_layout_gives_the_logits_of_transformers(tmp_path, log, layout, scheme, parts):
@@ -52,6 +54,21 @@ def test_settings_in_a_file_of_their_own(tmp_path, log):
     with serving(tmp_path) as llm:
         assert_agrees(llm, reference(tmp_path))
     assert "8 in w4a16-g64-zp" in log[-1]
+
+
+def test_modelopt_with_its_own_file_and_scales_for_the_cache(tmp_path, log):
+    def add_scales(state):
+        for layer in range(2):
+            for x in "kv":
+                state[f"model.layers.{layer}.self_attn.{x}_proj.{x}_scale"] = torch.ones(())
+
+    write(tmp_path, (checkpoints.modelopt()[0], None), change=add_scales)
+    settings = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": None}
+    config = {"producer": {"name": "modelopt"}, "quantization": settings | {"exclude_modules": []}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(config))
+    with serving(tmp_path) as llm:
+        assert_agrees(llm, reference(tmp_path))
+    assert log[-1].endswith("8 in nvfp4; 1 dense")
 
 
 def test_a_config_that_names_no_method(tmp_path, log):

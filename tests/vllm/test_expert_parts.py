@@ -44,6 +44,34 @@ def test_the_shares_of_two_ranks_add_up_whatever_the_permutations(parts):
     torch.testing.assert_close(found, torch.stack(wanted), rtol=1e-4, atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("name", "group", "is_permuted"),
+    [
+        ("mxfp4", 32, False),
+        ("nvfp4", 16, False),
+        ("w4a16-g32-zp", 32, True),
+        ("fp8-b128", 128, False),
+    ],
+)
+def test_ranks_take_whole_groups_where_equal_shares_would_cut_one(name, group, is_permuted):
+    width = 6 * group
+    perm = torch.randperm(width) if is_permuted else None
+    gate_up = nm.quantize(torch.randn(2 * width, HIDDEN), name)
+    down = nm.quantize(torch.randn(HIDDEN, width), name, perm=perm)
+    shares = []
+    for rank in range(4):
+        sizes = 1, HIDDEN, width // 4, rank, 4
+        taking = ExpertIntake(*sizes, True, False, Layout(), "cpu", torch.float32, [], False)
+        taking.add(GATE_UP, 0, gate_up)
+        taking.add(DOWN, 0, down)
+        first, second = (w[0].dequantize() for w in taking.stacks())
+        shares.append((*first.chunk(2), second.T))
+    assert [len(share[0]) // group for share in shares] == [1, 2, 1, 2]
+    wanted = *gate_up.dequantize().chunk(2), down.dequantize().T
+    for parts, whole in zip(zip(*shares, strict=True), wanted, strict=True):
+        assert torch.equal(torch.cat(parts), whole[perm] if is_permuted else whole)
+
+
 def test_one_expert_whose_scales_need_fp32_widens_them_all():
     name = "w2a16-g32-h64"  # its rotation gathers equal values in one column
     taking = intake(is_gated=False, schemes=[name, name], dtype=torch.float16)
@@ -82,7 +110,20 @@ def test_a_cut_inside_a_group_is_known_from_the_shapes(layout):
     for part, shape in (("gate_proj", (768, 128)), ("down_proj", (128, 768))):
         shapes |= {f"mlp.experts.0.{part}.{m}": [*t.shape] for m, t in tensors(*shape).items()}
     checkpoint = Checkpoint(config, shapes, True)
-    assert [r for r in (1, 2, 3, 4, 8) if checkpoint.cuts_a_group("mlp.experts", r)] == [4, 8]
+    for equally, wanted in ((True, [4, 8]), (False, [8])):
+        cuts = [r for r in (1, 2, 3, 4, 8) if checkpoint.cuts_a_group("mlp.experts", r, equally)]
+        assert cuts == wanted
+
+
+def test_the_experts_of_other_ranks_are_not_read():
+    from nibblemm.vllm._checkpoint import Checkpoint
+
+    tensors, config = checkpoints.modelopt()
+    state = {f"mlp.experts.{e}.w2.{m}": t for e in range(3) for m, t in tensors(16, 32).items()}
+    checkpoint = Checkpoint(config, {key: [*t.shape] for key, t in state.items()}, True)
+    checkpoint.claim_experts("mlp.experts", range(1, 2), False)
+    decoded = checkpoint.decode(state.items(), torch.device("cpu"), torch.float32)
+    assert [key for key, _ in decoded] == ["mlp.experts.1.w2.weight"]
 
 
 @pytest.mark.parametrize(

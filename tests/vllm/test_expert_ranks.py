@@ -3,7 +3,7 @@
 import checkpoints
 import pytest
 from engines import assert_agrees, on_two_ranks, scheme, serving
-from mixtures import attention_for, mixture, quantized, reference, write
+from mixtures import attention_for, mixture, quantized, reference, write, write_stacks
 
 pytestmark = [on_two_ranks, pytest.mark.long]
 CUT = {"tensor_parallel_size": 2}
@@ -15,11 +15,24 @@ DEALT = CUT | {"enable_expert_parallel": True}
     [
         ("Qwen3Moe", lambda: checkpoints.gptq(4, act_order=True), CUT),
         ("Qwen2Moe", checkpoints.compressed_w4a16, DEALT | {"enable_ep_weight_filter": True}),
+        ("Qwen3Moe", lambda: checkpoints.compressed_fp4("nvfp4"), CUT),
+        ("Qwen3Moe", checkpoints.modelopt, DEALT),
     ],
 )
 def test_a_layer_for_each_expert(tmp_path, kind, layout, ranks):
     write(tmp_path, layout(), mixture(kind))
     with serving(tmp_path, **ranks) as llm:
+        assert_agrees(llm, reference(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "ranks"),
+    [("GptOss", "mxfp4", CUT), ("GptOss", "mxfp4", DEALT), ("GptOss", "modelopt", CUT)],
+)
+def test_stacks_of_other_tools(tmp_path, monkeypatch, kind, method, ranks):
+    """Their five groups of 32 make unequal shares."""
+    write_stacks(tmp_path, method, mixture(kind, intermediate_size=160))
+    with serving(tmp_path, **ranks, **attention_for(kind, monkeypatch)) as llm:
         assert_agrees(llm, reference(tmp_path))
 
 

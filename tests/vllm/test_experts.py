@@ -18,7 +18,7 @@ from engines import (
     served,
     serving,
 )
-from mixtures import attention_for, mixture, quantized, reference, write
+from mixtures import attention_for, mixture, quantized, reference, write, write_stacks
 
 long = pytest.mark.long
 FIRST = "model.layers.0.mlp.experts.routed_experts"
@@ -40,6 +40,9 @@ def slow(*values):
         slow("Qwen3Moe", lambda: checkpoints.compressed_8_bits("int"), "w8a8"),
         slow("Qwen3Moe", checkpoints.fp8_static, "fp8"),
         slow("Mixtral", checkpoints.bitsandbytes, "nf4-g64"),
+        slow("Qwen3Moe", checkpoints.modelopt, "nvfp4"),
+        slow("Qwen2Moe", lambda: checkpoints.compressed_fp4("nvfp4"), "nvfp4"),
+        slow("Mixtral", lambda: checkpoints.compressed_fp4("mxfp4"), "mxfp4"),
     ],
 )
 def test_a_layer_for_each_expert(tmp_path, monkeypatch, log, kind, layout, name):
@@ -49,18 +52,67 @@ def test_a_layer_for_each_expert(tmp_path, monkeypatch, log, kind, layout, name)
     assert f"2 of experts in {name}" in log[-1]
 
 
-SCHEMES = {"*experts.down_proj": "lut3-g32", "*": "w4a16-g64"}
+@pytest.mark.parametrize(
+    ("kind", "method", "name"),
+    [
+        ("GptOss", "mxfp4", "mxfp4"),
+        slow("GptOss", "modelopt", "nvfp4"),
+        slow("Llama4", "modelopt", "nvfp4"),
+    ],
+)
+def test_stacks_of_other_tools(tmp_path, monkeypatch, log, kind, method, name):
+    write_stacks(tmp_path, method, mixture(kind))
+    with serving(tmp_path, **attention_for(kind, monkeypatch)) as llm:
+        assert_agrees(llm, reference(tmp_path))
+    assert f"2 of experts in {name}" in log[-1]
+
+
+@long
+def test_a_reload_brings_stacks_and_their_biases(tmp_path, monkeypatch):
+    for folder in (first := tmp_path / "first", second := tmp_path / "second"):
+        folder.mkdir()
+        write_stacks(folder, "mxfp4", mixture("GptOss"))
+    with serving(first, **attention_for("GptOss", monkeypatch)) as llm:
+        address = layer_of(llm, FIRST).gate_up_bias.data_ptr()
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+        assert layer_of(llm, FIRST).gate_up_bias.data_ptr() == address
+        assert_agrees(llm, reference(second))
+
+
+@long
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("down_proj_bias", ": the checkpoint lacks a bias"),
+        ("down_proj_scales", ".*scales is missing"),
+    ],
+)
+def test_a_stack_that_lacks_a_tensor_is_refused(tmp_path, monkeypatch, lost, message):
+    name, options = "model.layers.1.mlp.experts", attention_for("GptOss", monkeypatch)
+    write_stacks(tmp_path, "mxfp4", mixture("GptOss"), lambda state: state.pop(f"{name}.{lost}"))
+    with pytest.raises(ValueError, match=name + message), serving(tmp_path, **options):
+        pass
+
+
+USUAL = "w4a16-g64", "lut3-g32"
 
 
 @pytest.mark.parametrize(
-    "kind", ["Qwen3Moe", *map(slow, ["GptOss", "Llama4", "Mixtral", "Qwen2Moe", "DeepseekV3"])]
+    ("kind", "first", "second"),
+    [
+        ("Qwen3Moe", *USUAL),
+        *(slow(kind, *USUAL) for kind in ["GptOss", "Llama4", "Mixtral", "Qwen2Moe", "DeepseekV3"]),
+        slow("GptOss", "mxfp4", "nvfp4"),
+        slow("Qwen3Moe", "nvfp4", "mxfp4"),
+    ],
 )
-def test_dense_checkpoints_and_saved_folders(tmp_path, monkeypatch, log, kind):
-    model = quantized(kind, tmp_path, SCHEMES)
-    for folder, options in (("dense", scheme(SCHEMES)), ("saved", {"quantization": None})):
+def test_dense_checkpoints_and_saved_folders(tmp_path, monkeypatch, log, kind, first, second):
+    schemes = {"*experts.down_proj": second, "*": first}
+    model = quantized(kind, tmp_path, schemes)
+    for folder, options in (("dense", scheme(schemes)), ("saved", {"quantization": None})):
         with serving(tmp_path / folder, **options, **attention_for(kind, monkeypatch)) as llm:
             assert_agrees(llm, model)
-        assert "2 of experts in w4a16-g64 and lut3-g32" in log[-1]
+        assert f"2 of experts in {first} and {second}" in log[-1]
 
 
 @long

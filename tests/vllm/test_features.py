@@ -150,15 +150,31 @@ def test_stacked_experts_reach_vllm_as_they_are_whatever_their_name():
     assert checkpoint.refused == {name: "stacked tensors"}
 
 
-def test_a_method_that_we_cannot_read_stays_with_vllm(tmp_path, log):
+@pytest.mark.parametrize(
+    ("method", "settings", "kept", "what"),
+    [
+        ("quark", {}, "quark", "quark,"),
+        ("modelopt", {"quant_algo": "FP8"}, "modelopt", "(quant_algo is 'fp8'"),
+        (
+            "modelopt",
+            {"quant_algo": "NVFP4", "weight_scale_encoding": "a"},
+            "modelopt_fp4",
+            "scales",
+        ),
+        ("mxfp4", {}, "mxfp4", "this model's kind of mxfp4"),
+    ],
+)
+def test_a_method_that_we_cannot_read_stays_with_vllm(tmp_path, log, method, settings, kept, what):
     from vllm.config import ModelConfig
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
     model = llama()
-    write_state(tmp_path, model, model.state_dict(), {"quant_method": "quark"})
-    assert ModelConfig(str(tmp_path), quantization="nibblemm").quantization == "quark"
-    assert log == ["nibblemm cannot read quark, so every layer keeps vLLM's own kernel"]
+    write_state(tmp_path, model, model.state_dict(), {"quant_method": method} | settings)
+    assert ModelConfig(str(tmp_path), quantization="nibblemm").quantization == kept
+    (line,) = log
+    assert what in line
+    assert line.endswith("so every layer keeps vLLM's own kernel")
 
 
 UNASKED = """

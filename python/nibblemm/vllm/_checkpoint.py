@@ -5,25 +5,20 @@ for any model, and whatever reads it by mistake gets the right values.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.model_loader.weight_utils import get_safetensors_files_in_index
-from vllm.transformers_utils.config import get_safetensors_params_metadata
-from vllm.transformers_utils.utils import parse_safetensors_file_metadata
 
 from nibblemm._files import blaming
-from nibblemm._format import MEMBERS
 from nibblemm._weight import Weight
 from nibblemm.checkpoints._config import method_in, reader_for
 from nibblemm.torch._description import METHOD
 from nibblemm.torch._layers import is_within
 from nibblemm.torch._loading import Settings
 from nibblemm.torch._parameter import storage_of, tensor_of
-from nibblemm.torch._saved_layers import layers_among, malformed_config
-from nibblemm.torch._state import weight_from
+from nibblemm.torch._saved_layers import malformed_config
+from nibblemm.vllm._contents import OwnLayout, layers_and_stacks
 
 RENAMED_BLOCK = ".block_sparse_moe.", ".mlp."
 """vLLM keeps the name in Mixtral's first files, and transformers has the second."""
@@ -33,28 +28,6 @@ _GROUP_AXES = {"scales": 0, "weight_scale": 1, "weight_scale_inv": 1}
 """Of the layouts that vLLM reads too: the axis of the scales that runs along K."""
 
 
-def saved_shapes(model: str, revision: str | None) -> dict[str, list[int]]:
-    """Of the tensors that vLLM may load: a folder's index rules out other files but Mistral's."""
-    if indexed := get_safetensors_files_in_index(model, "model.safetensors.index.json"):
-        files = [*map(Path, indexed), *Path(model).glob("consolidated*.safetensors")]
-        headers = [parse_safetensors_file_metadata(file) for file in files if file.is_file()]
-    else:
-        headers = [get_safetensors_params_metadata(model, revision=revision)]
-    return {key: h[key]["shape"] for h in headers for key in h if key != "__metadata__"}
-
-
-class _OwnLayout:
-    """What `save_pretrained` writes, as a module of `nibblemm.checkpoints` would read it."""
-
-    MEMBERS = ("weight", *MEMBERS)
-
-    @staticmethod
-    def read(tensors: dict[str, Tensor], *_: Any) -> Weight:
-        if "weight" not in tensors:
-            raise ValueError("the tensor weight is missing")
-        return weight_from(tensors, "")
-
-
 class Checkpoint:
     def __init__(
         self, config: dict[str, Any], shapes: dict[str, list[int]], has_stock: bool
@@ -62,9 +35,7 @@ class Checkpoint:
         self.config = {**config, "kv_cache_scheme": None} if has_stock else config
         if method_in(config) == METHOD and hasattr(Settings(**config), "scaled_activations"):
             raise ValueError("vLLM's models have no place for the checkpoint's scaled_activations")
-        layers = layers_among(shapes, self._layout().MEMBERS) if config else {}
-        if method_in(config) == METHOD:  # a stack's label lies under its own name
-            layers |= {name: [*layers[name], "weight"] for name in layers.keys() & shapes.keys()}
+        layers, self._stacks = layers_and_stacks(shapes, self._layout()) if config else ({}, set())
         if config and not layers:
             raise ValueError(
                 "the config says that the model is quantized, but no safetensors file holds a "
@@ -74,6 +45,8 @@ class Checkpoint:
         reasons = {name: self._refusal(name, stacked) for name in layers} if has_stock else {}
         self._members = {name: found for name, found in layers.items() if not reasons.get(name)}
         self._waiting: dict[str, dict[str, Tensor]] = {}
+        self._interleaved: set[str] = set()
+        self._of_other_ranks: set[str] = set()
         self._experts = {
             name: found for name, found in layers.items() if is_within(name, [EXPERTS])
         }
@@ -95,7 +68,7 @@ class Checkpoint:
         """The tensor that the model is loading, if it is quantized."""
 
     def _layout(self) -> Any:
-        return _OwnLayout if method_in(self.config) == METHOD else reader_for(self.config)
+        return OwnLayout if method_in(self.config) == METHOD else reader_for(self.config)
 
     def _refusal(self, name: str, stacked: set[str]) -> str | None:
         if name in stacked:
@@ -124,39 +97,55 @@ class Checkpoint:
             starts.append(starts[0].replace(*RENAMED_BLOCK))
         return {name: s for name, s in self._saved_names.items() if name.startswith((*starts,))}
 
-    def cuts_a_group(self, prefix: str, ranks: int) -> bool:
+    def has_stacks(self, prefix: str) -> bool:
+        return not self._stacks.isdisjoint(self.experts_at(prefix).values())
+
+    def cuts_a_group(self, prefix: str, ranks: int, equally: bool) -> bool:
         """Known before any tensor comes, while vLLM's own method can still take the layer."""
         parts = self.experts_at(prefix).items()
         downs = (saved for name, saved in parts if name.endswith((".down_proj", ".w2")))
-        return any((groups := self._groups.get(name, 1)) > 1 and groups % ranks for name in downs)
+        counts = (groups for name in downs if (groups := self._groups.get(name, 1)) > 1)
+        return any(groups % ranks if equally else groups < ranks for groups in counts)
 
-    def claim_experts(self, prefix: str) -> None:
-        self._members |= {name: self._experts[name] for name in self.experts_at(prefix).values()}
+    def claim_experts(self, prefix: str, own: range, is_interleaved: bool) -> None:
+        """`own` are this rank's. Reading the others would take time, and memory on the GPU."""
+        for name in self.experts_at(prefix).values():
+            self._members[name] = self._experts[name]
+            if (index := name.split(".")[-2]).isdigit() and int(index) not in own:
+                self._of_other_ranks.add(name)
+            if is_interleaved and not name.endswith("down_proj"):
+                self._interleaved.add(name)
+
+    def _read(self, name: str, members: dict[str, Tensor]) -> Weight:
+        layout = self._layout()
+        with blaming(name), malformed_config():
+            if name in self._stacks and layout is not OwnLayout:
+                interleaved = name in self._interleaved
+                return layout.read_stack(members, self.config, name, interleaved=interleaved)
+            return layout.read(members, self.config, name)
 
     def decode(
         self, tensors: Iterable[tuple[str, Tensor]], device: torch.device, dtype: torch.dtype
     ) -> Iterator[tuple[str, Tensor]]:
         """A layer's tensors may lie in several files, and come in several calls."""
-        owners = {
-            f"{name}.{m}": (name, m) for name, members in self._members.items() for m in members
-        }
-        if method_in(self.config) == METHOD:
-            owners |= {name: (name, "weight") for name in self._members}
+        owners = {key: (name, m) for name, keys in self._members.items() for m, key in keys.items()}
         for key, tensor in tensors:
             if key not in owners:
                 yield key, tensor
                 continue
             name, member = owners[key]
+            if name in self._of_other_ranks:
+                continue
             members = self._waiting.setdefault(name, {})
             members[member] = tensor.to(device, copy=True)  # some loaders reuse their buffers
             if len(members) == len(self._members[name]):
-                with blaming(name), malformed_config():
-                    weight = self._layout().read(self._waiting.pop(name), self.config, name)
-                self.latest = tensor_of(storage_of(weight, dtype))
+                self.latest = tensor_of(
+                    storage_of(self._read(name, self._waiting.pop(name)), dtype)
+                )
                 yield f"{name}.weight", self.latest
                 self.latest = None
 
     def take_unfinished(self) -> list[str]:
-        """The layers that lack a tensor. A rank gets no codes for the experts of other ranks."""
+        """The layers that lack a tensor. vLLM may withhold the codes of other stages' experts."""
         waiting, self._waiting = self._waiting, {}
-        return [name for name in waiting if not is_within(name, [EXPERTS])]
+        return [name for name in waiting if name in self._stacks or name not in self._experts]

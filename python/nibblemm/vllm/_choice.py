@@ -85,9 +85,9 @@ def _obstacle_in_files(config: Any, layer: Any, prefix: str) -> str | None:
         return min(reasons)
     if any(name.startswith(f"{prefix}.") for name in checkpoint.dense):
         return "some of them dense"
-    if is_interleaved(layer) and config.quantization.get("quant_method") != METHOD:
+    if is_interleaved(layer) and not checkpoint.has_stacks(prefix):
         return "interleaved rows"
-    if checkpoint.cuts_a_group(prefix, layer.moe_config.tp_size):
+    if checkpoint.cuts_a_group(prefix, layer.moe_config.tp_size, layer.moe_config.has_bias):
         return "a cut inside a group"
     return None
 
@@ -108,7 +108,6 @@ def _choose_for_experts(config: Any, layer: Any, prefix: str) -> Any:
             )
         checkpoint.refused[prefix] = obstacle
         return _stock_method(config, layer, prefix)
-    checkpoint.claim_experts(prefix)
     formula: Any = formula_of(layer)
     return NibblemmMoEMethod(vllm_config, checkpoint, layer, formula, schemes, search)
 

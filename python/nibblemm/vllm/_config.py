@@ -6,8 +6,8 @@ import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from nibblemm.checkpoints._config import METHODS, method_in, quantization_config
-from nibblemm.vllm._stock import METHOD, stock_config, stock_name
+from nibblemm.checkpoints._config import quantization_config
+from nibblemm.vllm._stock import METHOD, as_saved, stock_config, stock_name, unreadable
 from nibblemm.vllm._version import TESTED, fitting, logger, untested_version
 
 
@@ -54,8 +54,7 @@ class NibblemmConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "NibblemmConfig":
-        """vLLM writes an empty name into a config that has none, as old ones of bitsandbytes."""
-        return cls({key: v for key, v in config.items() if (key, v) != ("quant_method", "")})
+        return cls(as_saved(config))
 
     @classmethod
     def override_quantization_method(
@@ -63,10 +62,10 @@ class NibblemmConfig(QuantizationConfig):
     ) -> str | None:
         if user_quant != METHOD:
             return None
-        method = method_in(hf_quant_cfg)
-        if method in (METHOD, *METHODS) or not (name := stock_name(hf_quant_cfg, hf_config)):
+        name = stock_name(hf_quant_cfg, hf_config)
+        if not name or not (what := unreadable(as_saved(hf_quant_cfg), name)):
             return METHOD
-        logger.warning("nibblemm cannot read %s, so every layer keeps vLLM's own kernel", method)
+        logger.warning("nibblemm cannot read %s, so every layer keeps vLLM's own kernel", what)
         return name
 
     def maybe_update_config(
@@ -77,7 +76,8 @@ class NibblemmConfig(QuantizationConfig):
         with fitting():
             from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-            from nibblemm.vllm._checkpoint import Checkpoint, saved_shapes
+            from nibblemm.vllm._checkpoint import Checkpoint
+            from nibblemm.vllm._contents import saved_shapes
 
             self.quantization = quantization_config(
                 {"quantization_config": self.quantization},

@@ -33,7 +33,7 @@ class ExpertIntake:
     experts: int
     hidden: int
     width: int
-    """This rank's share of the channels between an expert's two products."""
+    """An equal share of the channels between an expert's two products."""
     rank: int
     ranks: int
     is_gated: bool
@@ -45,8 +45,13 @@ class ExpertIntake:
     schemes: list[str]
     """Of the stacks, for matrices that arrive dense."""
     search: bool
+    is_stacked: bool = False
+    """Whether the experts come as quantized stacks, and their biases with them."""
     pieces: dict[tuple[str | int, int], Any] = field(default_factory=dict)
     """For each expert: its finished share of a stack, and what waits to become one."""
+
+    def __post_init__(self) -> None:
+        self.share = slice(self.rank * self.width, (self.rank + 1) * self.width)
 
     def add(self, part: str, expert: int, matrix: Weight | Tensor) -> None:
         """`matrix` is not yet cut among the ranks."""
@@ -62,11 +67,10 @@ class ExpertIntake:
             self._add_dense(part, expert, matrix)
 
     def _add_dense(self, part: str, expert: int, matrix: Tensor) -> None:
-        share = slice(self.rank * self.width, (self.rank + 1) * self.width)
         if part == DOWN:
-            self.quantize(SECOND, expert, matrix[:, share])
+            self.quantize(SECOND, expert, matrix[:, self.share])
             return
-        self.pieces[part, expert] = matrix[share].clone()  # some loaders reuse their buffers
+        self.pieces[part, expert] = matrix[self.share].clone()  # some loaders reuse their buffers
         if halves := self._take_first(expert):
             self.quantize(FIRST, expert, torch.cat(halves))
 
@@ -92,14 +96,29 @@ class ExpertIntake:
         elif self.ranks == 1:
             self.pieces[SECOND, expert] = w
         else:
-            self.pieces[SECOND, expert], channels = take_columns(w, self.rank, self.ranks)
+            self.pieces[SECOND, expert], channels = self._cut(w)
             if channels is None:
-                channels = torch.arange(self.width, device="cpu") + self.rank * self.width
+                channels = torch.arange(self.share.start, self.share.stop, device="cpu")
             elif self.has_bias:
                 raise ValueError("experts with both a bias and a permutation cannot be cut")
             self.pieces[_CHANNELS, expert] = channels
         if (SECOND, expert) in self.pieces and (halves := self._take_first(expert)):
             self.pieces[FIRST, expert] = self._joined(expert, halves)
+
+    def _cut(self, down: Weight) -> tuple[Weight, Tensor | None]:
+        """As `take_columns`. Where equal shares would cut a group, some ranks take a group more."""
+        fmt = down._format
+        groups = -(-fmt.k // fmt.group) if fmt.group else 0
+        must_be_equal = fmt.hadamard or (self.has_bias and not self.is_stacked)
+        if must_be_equal or groups < self.ranks or self.width % fmt.group == 0:
+            return take_columns(down, self.rank, self.ranks)
+        first, end = (groups * rank // self.ranks for rank in (self.rank, self.rank + 1))
+        self.share = slice(first * fmt.group, min(end * fmt.group, fmt.k))
+        plain = byte_members(down)
+        plain["codes"] = plain["codes"][:, self.share]
+        plain |= {name: plain[name][:, first:end] for name in plain.keys() & {"scales", "zeros"}}
+        channels = plain.pop("perm")[self.share] if "perm" in plain else None
+        return Weight.from_codes(scheme=down.scheme, **plain), channels
 
     def _take_first(self, expert: int) -> list[Any]:
         """Nothing, until all of the expert's first product has come."""

@@ -15,6 +15,7 @@ from nibblemm._weight import Weight
 from nibblemm.torch._layout import Layout
 from nibblemm.vllm._base import NibblemmMethod
 from nibblemm.vllm._checkpoint import Checkpoint
+from nibblemm.vllm._expert_biases import create_biases, store_bias
 from nibblemm.vllm._expert_intake import DOWN, FIRST, GATE, GATE_UP, SECOND, UP, ExpertIntake
 from nibblemm.vllm._products import mixture_flags, prepare_stacks
 from nibblemm.vllm._shards import matrix_of
@@ -67,20 +68,16 @@ class NibblemmMoEMethod(NibblemmMethod, FusedMoEMethodBase):
             params_dtype,
             self._schemes,
             self._search,
+            self._checkpoint.has_stacks(layer.layer_name),
         )
         self._first_id = 0 if layer.expert_map is None else layer.expert_map.tolist().index(0)
+        own = range(self._first_id, self._first_id + num_experts)
+        self._checkpoint.claim_experts(layer.layer_name, own, is_interleaved(layer))
         layer.prefix = layer.layer_name
         layer._skip_layerwise_reload = True  # a reload comes through `_receive` too
         for which in (FIRST, SECOND):
             self._register(layer, which, nothing)
-        if about.has_bias:
-            rows = about.w13_num_shards * intermediate_size_per_partition
-            for name, n in (("w13_bias", rows), ("w2_bias", hidden_size)):
-                bias: Any = nn.Parameter(nothing.new_zeros(num_experts, n), requires_grad=False)
-                bias.weight_loader = attributes["weight_loader"]
-                layer.register_parameter(name, bias)
-        gate_first = torch.zeros_like(layer.w13_bias) if about.has_bias else None
-        layer.register_buffer("gate_up_bias", gate_first, persistent=False)
+        create_biases(layer, self.intake, attributes["weight_loader"])
 
     def _register(self, layer: Any, which: int, tensor: Tensor) -> None:
         parameter: Any = nn.Parameter(tensor, requires_grad=False)
@@ -125,7 +122,7 @@ class NibblemmMoEMethod(NibblemmMethod, FusedMoEMethodBase):
             self._store_if_whole(layer)
 
     def receive_stack(self, layer: Any, is_down: bool, stack: Weight) -> None:
-        """As nibblemm saves it: all ranks' experts, with the gate first."""
+        """All ranks' experts, with the gate first."""
         with fitting(), blaming(layer.prefix):
             self._check_count(stack.shape[0], self.moe.num_experts)
             for expert in range(self.intake.experts):
@@ -133,6 +130,13 @@ class NibblemmMoEMethod(NibblemmMethod, FusedMoEMethodBase):
                     DOWN if is_down else GATE_UP, expert, stack[self._first_id + expert]
                 )
             self._store_if_whole(layer)
+
+    def receive_bias(self, layer: Any, is_down: bool, bias: Tensor) -> None:
+        """That of a stack, in the model's order."""
+        with blaming(layer.prefix):
+            self._check_count(len(bias), self.moe.num_experts)
+            own = bias.narrow(0, self._first_id, self.intake.experts)
+            store_bias(layer, self.intake, is_down, own)
 
     @staticmethod
     def _check_count(found: int, wanted: int) -> None:
@@ -155,11 +159,6 @@ class NibblemmMoEMethod(NibblemmMethod, FusedMoEMethodBase):
 
     def parts(self, layer: Any) -> list[Tensor]:
         return [getattr(layer, name) for name in _PARAMETERS]
-
-    def order_bias(self, layer: Any) -> None:
-        """After each load. The parameter stays in the model's order, for the next one."""
-        if self.moe.has_bias:
-            layer.gate_up_bias.copy_(self.intake.layout.separated(layer.w13_bias.data, -1))
 
     def prepare(self, layer: Any) -> None:
         """The products, and by a run, the small kernels around them."""

@@ -22,6 +22,7 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from nibblemm._native import PACKED_VERSION
 from nibblemm.vllm._base import NibblemmMethod
 from nibblemm.vllm._choice import check_options_apply, part_names
+from nibblemm.vllm._expert_biases import order_bias
 from nibblemm.vllm._experts import NibblemmMoEMethod
 from nibblemm.vllm._method import NibblemmLinearMethod
 from nibblemm.vllm._products import prepare_products
@@ -75,7 +76,7 @@ def _attach(model: Any, config: Any, vllm_config: Any) -> None:
     def process_weights_after_loading() -> None:
         _check_finished(model, config)
         for layer in experts:
-            layer.quant_method.order_bias(layer)
+            order_bias(layer, layer.quant_method.intake)
         if finish:
             finish()
         get_ready()

@@ -1,7 +1,7 @@
-"""The stacks of experts in a folder that nibblemm saved.
+"""The quantized stacks of experts in a checkpoint, and their biases.
 
 They go straight to their layers. The loaders of vLLM's models would transpose them, take them to be
-interleaved, or not know their names.
+interleaved, cut them elsewhere, or not know their names.
 """
 
 from collections.abc import Iterable, Iterator
@@ -26,6 +26,10 @@ def without_stacks(
     old, new = RENAMED_BLOCK
     renamed = {name.rpartition(new)[0] for name, layer in owners.items() if old in layer.prefix}
     for key, tensor in tensors:
+        name, _, part = key.rpartition(".")
+        if part.endswith("_proj_bias") and name in owners:
+            owners[name].quant_method.receive_bias(owners[name], part == "down_proj_bias", tensor)
+            continue
         if not (isinstance(tensor, Weight) and tensor._format.experts):
             block, found, rest = key.rpartition(new)
             yield block + old + rest if found and block in renamed else key, tensor
