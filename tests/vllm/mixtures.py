@@ -82,7 +82,7 @@ def write(folder, layout, model, change=None):
 
 
 def write_stacks(folder, method, model, change=None):
-    """FP4 experts that are saved together. ModelOpt quantizes attention too."""
+    """FP4 experts that are saved together. ModelOpt quantizes attention and its cache too."""
     (tensors, config), state = modelopt(), dict(model.state_dict())
     for key in [key for key in state if key.endswith("_proj")]:
         shape = state.pop(key).mT.shape
@@ -98,6 +98,8 @@ def write_stacks(folder, method, model, change=None):
     for name, shape in linear_layers(model).items() if method == "modelopt" else ():
         if "self_attn" in name:
             state |= {f"{name}.{member}": t for member, t in tensors(*shape).items()}
+        if name.endswith(("k_proj", "v_proj")):
+            state[f"{name}.{name[-6]}_scale"] = torch.ones(())
     if change:
         change(state)
     write_state(folder, model, state, config if method == "modelopt" else {"quant_method": method})

@@ -115,6 +115,16 @@ def test_a_cut_inside_a_group_is_known_from_the_shapes(layout):
         assert cuts == wanted
 
 
+def test_stacks_that_no_layer_claims_reach_vllm_as_they_are():
+    from nibblemm.vllm._checkpoint import Checkpoint
+
+    (pairs, groups, _), name = checkpoints.fp4("mxfp4", 2, 16, 32), "mlp.experts.down_proj"
+    state = {f"{name}_blocks": pairs[:, :, None], f"{name}_scales": groups}
+    checkpoint = Checkpoint({"quant_method": "mxfp4"}, {k: t.shape for k, t in state.items()}, True)
+    passed = dict(checkpoint.decode(state.items(), torch.device("cpu"), torch.float32))
+    assert all(passed[key] is tensor for key, tensor in state.items())
+
+
 def test_the_experts_of_other_ranks_are_not_read():
     from nibblemm.vllm._checkpoint import Checkpoint
 

@@ -26,11 +26,29 @@ def test_a_layer_for_each_expert(tmp_path, kind, layout, ranks):
 
 
 @pytest.mark.parametrize(
+    ("layout", "group"),
+    [
+        (lambda: checkpoints.gptq(4, act_order=True), 64),
+        (lambda: checkpoints.compressed_fp4("mxfp4"), 32),
+    ],
+)
+def test_unequal_shares(tmp_path, layout, group):
+    write(tmp_path, layout(), mixture("Qwen3Moe", moe_intermediate_size=3 * group))
+    with serving(tmp_path, **CUT) as llm:
+        assert_agrees(llm, reference(tmp_path))
+
+
+@pytest.mark.parametrize(
     ("kind", "method", "ranks"),
-    [("GptOss", "mxfp4", CUT), ("GptOss", "mxfp4", DEALT), ("GptOss", "modelopt", CUT)],
+    [
+        ("GptOss", "mxfp4", CUT),
+        ("GptOss", "mxfp4", DEALT),
+        ("GptOss", "modelopt", CUT),
+        ("Llama4", "modelopt", DEALT),
+    ],
 )
 def test_stacks_of_other_tools(tmp_path, monkeypatch, kind, method, ranks):
-    """Their five groups of 32 make unequal shares."""
+    """MXFP4's five groups make unequal shares."""
     write_stacks(tmp_path, method, mixture(kind, intermediate_size=160))
     with serving(tmp_path, **ranks, **attention_for(kind, monkeypatch)) as llm:
         assert_agrees(llm, reference(tmp_path))
