@@ -34,6 +34,13 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     assert names["y"].shape == (8, 512)
 
 
+def test_the_page_on_experts_runs():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/experts.md").read_text(), re.DOTALL)
+    names = {}
+    exec("".join(blocks[:2]), names)
+    assert (names["y"].shape, names["h"].shape) == ((16, 512), (16, 256))
+
+
 def benchmark(script, *options):
     """The words of each row, after the first, under that one."""
     output = run_python(ROOT / "bench" / script, *options, "--device=cpu", "--schemes=w4a8")
