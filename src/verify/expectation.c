@@ -147,7 +147,7 @@ expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most
     float *values = temporary((size_t)k, sizeof *values);
     factor *xs = temporary((size_t)e.row_count, sizeof *xs);
     int halves = p->gate_flags & NMM_GATED ? 2 : 1;
-    factor ws[2];
+    factor ws[2] = {{0}};
     for (int h = 0; h < halves; h++) ws[h].values = temporary((size_t)k, sizeof(double));
     for (int64_t i = 0; i < e.row_count; i++) xs[i] = x_factor(p, e.rows[i] % p->x.rows, values);
     double sum_squares = 0, rounding_squares = 0;

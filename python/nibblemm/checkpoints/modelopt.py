@@ -17,6 +17,8 @@ def check(config: Config, name: Name = "") -> None:
     config = config.get("quantization") or config  # hf_quant_config.json nests the settings
     setting(config, "quant_algo", ("nvfp4", "w4a16_nvfp4"))
     setting(config, "group_size", (_GROUP,), _GROUP)
+    if config.get("weight_scale_encoding"):
+        raise ValueError("weight_scale_encoding is set, so its scales are compressed")
 
 
 def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:

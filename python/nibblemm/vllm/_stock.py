@@ -28,8 +28,6 @@ def unreadable(quantization: dict[str, Any], stock: str) -> str | None:
         reader_for(quantization).check(quantization)
     except ValueError as refusal:
         return f"this {method} checkpoint ({refusal})"
-    if (quantization.get("quantization") or quantization).get("weight_scale_encoding"):
-        return f"this {method} checkpoint (its scales are compressed)"
     return None if stock in _FP4_METHODS else f"this model's kind of {method}"
 
 
