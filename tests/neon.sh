@@ -19,6 +19,7 @@ on_cpu() {
 
 # Emulation is slow, so one scheme stands for each decoder, at shapes that reach every micro-kernel.
 schemes=w4a4-h32,w4a8-g32,w4a8-g128,w8a8,fp8-b128,fp8a16,w2a16-g32-zp,w3a16-g64,w8a16,nf4-g64,lut3x2
+schemes=$schemes,mxfp4,nvfp4
 on_cpu neoverse-n1 --arch neon --scheme $schemes \
     --shape 1x70x1184 --shape 8x17x160 --shape 3x65x96 --shape 10x9x288 --shape 11x20x32 \
     --shape 2x260x64

@@ -49,7 +49,7 @@ TEST(any_call_gives_the_references_result) {
     for (uint64_t seed = 0; seed < seeds; seed++) {
         generator g = {seed};
         trial trials[PRODUCTS + WEIGHTS];
-        shape shapes[SHAPES];
+        shape shapes[SHAPES] = {{0}};
         for (int i = 0; i < COUNT_OF(trials); i++) trials[i] = any_trial(&g, i < PRODUCTS);
         for (int i = 0; i < SHAPES; i++) {
             shapes[i].m = any_size(&g, 8);

@@ -262,7 +262,14 @@ def test_tuning_a_stack(device):
     assert torch.equal(nm.grouped_linear(x, w, ends), nm.grouped_linear(x, w, ends, config=name))
 
 
-GATE_UP, DOWN = stacks("cpu")
+def gate_up():
+    return stacks("cpu")[0]
+
+
+def down():
+    return stacks("cpu")[1]
+
+
 X, IDS, WEIGHTS = routed(torch.device("cpu"))
 ENDS = torch.arange(E)
 
@@ -270,31 +277,37 @@ ENDS = torch.arange(E)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: nm.stack([DOWN[0], nm.quantize(DOWN[0].dequantize(), "w4a8")]), r"\[1\] is 'w4a8"),
-        (lambda: nm.stack([DOWN]), "a stack already"),
-        (lambda: nm.stack([DOWN[0]] * 1025), "1025 experts; the most is 1024"),
+        (
+            lambda: nm.stack([down()[0], nm.quantize(down()[0].dequantize(), "w4a8")]),
+            r"\[1\] is 'w4a8",
+        ),
+        (lambda: nm.stack([down()]), "a stack already"),
+        (lambda: nm.stack([down()[0]] * 1025), "1025 experts; the most is 1024"),
         (lambda: nm.quantize(torch.ones(0, 4, 4), "w4a8"), "a stack needs an expert"),
         (lambda: nm.quantize(torch.ones(2, 4, 4), "w4a8", perm=[[0, 1, 2, 3]]), "perm is for 1"),
-        (lambda: nm.concat([DOWN, DOWN[0]]), "so all must be"),
-        (lambda: nm.concat([DOWN[0], DOWN]), "it is a stack"),
-        (lambda: DOWN[E], "expert is 5"),
-        (lambda: DOWN[0][0], "only a stack"),
-        (lambda: nm.linear(X, GATE_UP), "ends is missing"),
-        (lambda: nm.grouped_linear(X, GATE_UP[0], ENDS), "ends: they go with a stack"),
-        (lambda: nm.grouped_linear(X, GATE_UP, ENDS[1:]), r"ends: the shape is \[1, 4\]"),
-        (lambda: nm.grouped_linear(X, GATE_UP, ENDS.float()), "ends is float32"),
-        (lambda: nm.grouped_linear(X, GATE_UP, ENDS, torch.ones(2 * INNER)), "bias: the shape"),
-        (lambda: nm.grouped_linear(X[None], GATE_UP, ENDS), r"must be \[R, K\]"),
-        (lambda: nm.moe(X, DOWN, GATE_UP, IDS, WEIGHTS), r"down is \[5, 144, 136\]"),
-        (lambda: nm.moe(X, GATE_UP[0], DOWN, IDS, WEIGHTS), "gate_up is one weight"),
-        (lambda: nm.moe(X[:, 1:], GATE_UP, DOWN, IDS, WEIGHTS), "must be H = 136"),
-        (lambda: nm.moe(X, GATE_UP, DOWN, IDS[1:], WEIGHTS), r"ids .* must be \(9, k\)"),
-        (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS.T), "weights has the shape"),
-        (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS, "swish"), "activation is 'swish'"),
-        (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS, "relu", alpha=2), "only silu"),
-        (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS, limit=0), "limit is 0"),
-        (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS, abs, limit=1), "is a function"),
-        (lambda: nm.moe(X, GATE_UP, DOWN, IDS, WEIGHTS, down_bias=X), "down_bias has the shape"),
+        (lambda: nm.concat([down(), down()[0]]), "so all must be"),
+        (lambda: nm.concat([down()[0], down()]), "it is a stack"),
+        (lambda: down()[E], "expert is 5"),
+        (lambda: down()[0][0], "only a stack"),
+        (lambda: nm.linear(X, gate_up()), "ends is missing"),
+        (lambda: nm.grouped_linear(X, gate_up()[0], ENDS), "ends: they go with a stack"),
+        (lambda: nm.grouped_linear(X, gate_up(), ENDS[1:]), r"ends: the shape is \[1, 4\]"),
+        (lambda: nm.grouped_linear(X, gate_up(), ENDS.float()), "ends is float32"),
+        (lambda: nm.grouped_linear(X, gate_up(), ENDS, torch.ones(2 * INNER)), "bias: the shape"),
+        (lambda: nm.grouped_linear(X[None], gate_up(), ENDS), r"must be \[R, K\]"),
+        (lambda: nm.moe(X, down(), gate_up(), IDS, WEIGHTS), r"down is \[5, 144, 136\]"),
+        (lambda: nm.moe(X, gate_up()[0], down(), IDS, WEIGHTS), "gate_up is one weight"),
+        (lambda: nm.moe(X[:, 1:], gate_up(), down(), IDS, WEIGHTS), "must be H = 136"),
+        (lambda: nm.moe(X, gate_up(), down(), IDS[1:], WEIGHTS), r"ids .* must be \(9, k\)"),
+        (lambda: nm.moe(X, gate_up(), down(), IDS, WEIGHTS.T), "weights has the shape"),
+        (lambda: nm.moe(X, gate_up(), down(), IDS, WEIGHTS, "swish"), "activation is 'swish'"),
+        (lambda: nm.moe(X, gate_up(), down(), IDS, WEIGHTS, "relu", alpha=2), "only silu"),
+        (lambda: nm.moe(X, gate_up(), down(), IDS, WEIGHTS, limit=0), "limit is 0"),
+        (lambda: nm.moe(X, gate_up(), down(), IDS, WEIGHTS, abs, limit=1), "is a function"),
+        (
+            lambda: nm.moe(X, gate_up(), down(), IDS, WEIGHTS, down_bias=X),
+            "down_bias has the shape",
+        ),
     ],
 )
 def test_bad_arguments_are_refused_by_name(call, message):

@@ -106,7 +106,7 @@ def test_a_header_of_odd_length(path):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("nibblemm.format_version", "2", "format version is 2"),
+        ("nibblemm.format_version", "3", "format version is 3"),
         ("nibblemm.format_version", None, "not a nibblemm file"),
         ("w.scheme", "w5a16", "'w'.*w5a16"),
         ("w.scheme", "w4a16-g32-zp-sparse", "'w'.*sparse"),
