@@ -1,6 +1,7 @@
 """The pretrained model and the text on which accuracy is measured."""
 
 import argparse
+import inspect
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -27,3 +28,23 @@ def load(args: argparse.Namespace) -> tuple[Any, torch.Tensor]:
         raise SystemExit(f"--tokens must be a multiple of {WINDOW}, and at most {len(ids)}")
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     return model.to(args.device), torch.tensor(ids[: args.tokens]).view(-1, WINDOW).to(args.device)
+
+
+def other_text(tokenizer: Any, tested: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Windows of those chapters of the reference that share no 12 words in a row with `tested`."""
+
+    def runs(words: list[str]) -> set[tuple[str, ...]]:
+        return set(zip(*(words[i:] for i in range(12)), strict=False))
+
+    known = runs(str(tokenizer.decode(tested.flatten())).split())
+    chapters = (text.split() for _, text in sorted(topics.items()))
+    words = [word for chapter in chapters if not runs(chapter) & known for word in chapter]
+    ids = tokenizer(" ".join(words), verbose=False).input_ids
+    if len(ids) < tokens or tokens % WINDOW:
+        raise SystemExit(f"--calibrate must be a multiple of {WINDOW}, and at most {len(ids)}")
+    return torch.tensor(ids[:tokens]).view(-1, WINDOW)
+
+
+def source_code() -> str:
+    """Text of another kind."""
+    return inspect.getsource(argparse)

@@ -1,31 +1,55 @@
-"""A language model's perplexity under each scheme, as a Markdown table."""
+"""A language model's perplexity and its KL from dense under each scheme, as a Markdown table."""
 
+import argparse
 import copy
-import math
-import statistics
+import time
+from typing import Any
 
 import language_model
 from timing import make_parser, start_on
+from transformers import AutoTokenizer
 
-from nibblemm.torch import quantize_model
+from nibblemm._command import text
+from nibblemm._command.scores import logits_on, scores_of
+from nibblemm.torch import choose_schemes, quantize_model
+from nibblemm.torch.transformers import usual_filter
 
 SCHEMES = ["w8a8", "w8a8-h64", "w4a16-g64", "nf4-g64", "w4a8", "w4a8-h64", "w4a4", "w4a4-h64"]
+
+
+def samples_for(args: argparse.Namespace, model: Any, tested: Any) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    if args.calibrate_on == "chapters":
+        return language_model.other_text(tokenizer, tested, args.calibrate)
+    if args.calibrate_on == "own":
+        return text.written_by(model, tokenizer, args.calibrate).samples
+    words = language_model.source_code()
+    return text.from_file(model.config, tokenizer, words, args.calibrate).samples
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     language_model.add_options(parser, tokens=4096)
-    parser.add_argument("--schemes", nargs="+", default=SCHEMES)
+    parser.add_argument("--schemes", nargs="+", default=SCHEMES, help="or bits for choose_schemes")
     parser.add_argument("--search", action="store_true")
+    parser.add_argument("--calibrate", type=int, metavar="TOKENS")
+    parser.add_argument("--calibrate-on", choices=("chapters", "code", "own"), default="chapters")
     args = parser.parse_args()
     start_on(args.device)
     dense, windows = language_model.load(args)
-    print(f"{args.model}, {args.tokens} tokens\n\n| scheme | perplexity |\n| --- | --: |")
-    for scheme in [None, *args.schemes]:
-        model = copy.deepcopy(dense)
-        quantize_model(model, {"*": scheme}, search=args.search)
-        loss = statistics.mean(float(model(ids, labels=ids).loss) for ids in windows.split(1))
-        print(f"| {f'`{scheme}`' if scheme else 'dense'} | {math.exp(loss):.1f} |", flush=True)
+    samples = samples_for(args, dense, windows).split(2) if args.calibrate else None
+    wanted = logits_on(dense, windows)
+    print(f"{args.model}, {args.tokens} tokens\n\n| scheme | perplexity | KL | seconds |")
+    print("| --- | --: | --: | --: |")
+    print(f"| dense | {scores_of(wanted, wanted, windows).perplexity:.1f} | | |")
+    for name in args.schemes:
+        model, start, scheme = copy.deepcopy(dense), time.perf_counter(), name
+        if samples and name[0].isdigit():
+            scheme = choose_schemes(model, samples, float(name), filter=usual_filter(model))
+        quantize_model(model, scheme, search=args.search, calibration=samples)
+        seconds = time.perf_counter() - start
+        perplexity, kl = scores_of(logits_on(model, windows), wanted, windows)
+        print(f"| `{name}` | {perplexity:.1f} | {kl:.3f} | {seconds:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

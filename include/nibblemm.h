@@ -259,6 +259,23 @@ NMM_API nmm_status nmm_unpack(nmm_context *context, const nmm_weight *weight,
 NMM_API nmm_status nmm_dequantize(nmm_context *context, const nmm_weight *weight,
                                   const nmm_array *dense, void *stream);
 
+/* B columns of W, in the basis of the codes and in the order in which they are rounded. Each
+ * array's columns are adjacent. Under a table of pairs, a pair's two columns follow one another. */
+typedef struct nmm_rounding {
+    nmm_array columns;  /* I32 [B]: which of K each is; a value out of range counts as its end */
+    nmm_array feedback; /* F32 [B, B]; only the part above the diagonal is read */
+    nmm_array targets;  /* F32 [N, B] */
+    nmm_array errors;   /* F32 [N, B] */
+    nmm_array codes;    /* U8 [N, B] */
+    int64_t reserved[16];
+} nmm_rounding;
+
+/* GPTQ's loop, on the scales, zeros and table of `weight`, which it leaves as it is. For j in turn,
+ * codes[n, j] is the code nearest to targets[n, j], errors[n, j] loses that code's value, and each
+ * later targets[n, i] gains errors[n, j] * feedback[j, i]. */
+NMM_API nmm_status nmm_round_columns(nmm_context *context, const nmm_weight *weight,
+                                     const nmm_rounding *rounding, void *stream);
+
 /* ---- Products ---- */
 
 /* For nmm_plan_options.flags. */
@@ -393,6 +410,11 @@ NMM_API nmm_status nmm_tune(nmm_context *context, const nmm_problem *problem,
 NMM_API nmm_status nmm_list_configs(nmm_context *context, const nmm_problem *problem,
                                     const nmm_plan_options *options, char (*names)[NMM_NAME_BYTES],
                                     int64_t capacity, int64_t *count);
+
+/* What a product of problem->max_m rows should take, by the cost model of the nearest tree. It is
+ * rough, and may be of another card, so use it to compare schemes. It runs nothing. */
+NMM_API nmm_status nmm_estimate_time(nmm_context *context, const nmm_problem *problem,
+                                     double *microseconds);
 
 /* Gathers, rotates and quantizes X as a product with `weight` would, for several products to share.
  * `codes` is [M, K] of x_code_dtype, or NMM_I8 for w4a4. `scales` is F32 [M, x_scale_cols]. */

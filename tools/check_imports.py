@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent / "python"
-HEIGHTS = {"checkpoints": 1, "compat": 2, "torch": 2, "vllm": 3}
+HEIGHTS = {"checkpoints": 1, "compat": 2, "torch": 2, "vllm": 3, "_command": 3, "__main__": 4}
 """Of the subpackages. All else is the core, at 0. Those of one height do not see each other."""
 
 MODULES = {

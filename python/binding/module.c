@@ -131,6 +131,15 @@ FUNCTION(dequantize) {
     return none_or_raise(status);
 }
 
+FUNCTION(round_columns) {
+    nmm_weight weight = {0};
+    nmm_rounding r = {0};
+    PARSE_CALL("O&O&O&O&O&O&", to_weight, &weight, to_array, &r.columns, to_array, &r.feedback,
+               to_array, &r.targets, to_array, &r.errors, to_array, &r.codes);
+    WITHOUT_GIL(status = nmm_round_columns(context, &weight, &r, stream));
+    return none_or_raise(status);
+}
+
 FUNCTION(concat) {
     PyObject *list = NULL;
     nmm_weight joined = {0};
@@ -227,28 +236,32 @@ FUNCTION(list_configs) {
     return list;
 }
 
+FUNCTION(estimate_time) {
+    nmm_context *context = NULL;
+    nmm_problem problem = {.x_dtype = NMM_BF16, .y_dtype = NMM_BF16};
+    long long m = 0;
+    if (!PyArg_ParseTuple(args, "O&O&L", to_pointer, &context, to_format, &problem.format, &m))
+        return NULL;
+    problem.min_m = problem.max_m = m;
+    double microseconds = 0;
+    nmm_status status = nmm_estimate_time(context, &problem, &microseconds);
+    return status == NMM_OK ? PyFloat_FromDouble(microseconds) : none_or_raise(status);
+}
+
 #define ENTRY(name)                                                                                \
     { #name, name, METH_VARARGS, NULL }
 
 static PyMethodDef functions[] = {
-    ENTRY(open_context),
-    ENTRY(describe_format),
-    ENTRY(quantize),
-    ENTRY(fit_table),
-    ENTRY(pack),
-    ENTRY(unpack),
-    ENTRY(dequantize),
-    ENTRY(concat),
-    {"linear", (PyCFunction)(void (*)(void))linear, METH_FASTCALL, NULL},
-    ENTRY(moe),
-    ENTRY(quantize_activations),
-    ENTRY(list_configs),
-    ENTRY(set_demand),
-    ENTRY(tune),
-    ENTRY(prepare),
-    ENTRY(open_draft),
-    ENTRY(close_draft),
-    {NULL, NULL, 0, NULL},
+    ENTRY(open_context), ENTRY(describe_format),
+    ENTRY(quantize),     ENTRY(fit_table),
+    ENTRY(pack),         ENTRY(unpack),
+    ENTRY(dequantize),   ENTRY(round_columns),
+    ENTRY(concat),       {"linear", (PyCFunction)(void (*)(void))linear, METH_FASTCALL, NULL},
+    ENTRY(moe),          ENTRY(quantize_activations),
+    ENTRY(list_configs), ENTRY(estimate_time),
+    ENTRY(set_demand),   ENTRY(tune),
+    ENTRY(prepare),      ENTRY(open_draft),
+    ENTRY(close_draft),  {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {

@@ -9,9 +9,11 @@ from nibblemm import _native
 from nibblemm._dtypes import F32, I32, SCALE_DTYPES, U8, dtype_id
 from nibblemm._files import blaming
 from nibblemm._format import Format, make_format
+from nibblemm._hessian import regularized
 from nibblemm._place import Array, Operand, Place
 from nibblemm._places import optional_on, place_of
 from nibblemm._plain import count_experts, expert_bytes
+from nibblemm._rounding import round_by_hessian
 from nibblemm._weight import Weight, matrix_shape, table_to_store, wrap
 
 
@@ -29,7 +31,7 @@ def format_for(
 
 def _by_expert(fmt: Format, **options: Any) -> Iterator[dict[str, Any]]:
     """Each option is one for all the experts, or has a leading axis of them."""
-    axes = {name: len(member.shape) for name, member in fmt.members.items()}
+    axes = {name: len(member.shape) for name, member in fmt.members.items()} | {"hessian": 3}
     given = {name: value for name, value in options.items() if value is not None}
     if np.ndim(given.get("x_scale", 0)) == 1 and len(given["x_scale"]) > 1:
         axes["x_scale"] = 1
@@ -50,12 +52,21 @@ def _options(
     return operand("table"), operand("perm", I32), operand("x_scale"), operand("importance"), search
 
 
+def _check_one_measure(importance: Any, hessian: Array | None) -> None:
+    if hessian is not None and importance is not None:
+        raise ValueError("give hessian or importance, not both: the first holds the second")
+
+
 def _fill(
     place: Place, fmt: Format, packed: Array, dense: Array, search: bool, given: dict[str, Any]
 ) -> None:
     given = given | {"table": table_to_store(fmt.scheme, given.get("table"))}
+    if (hessian := given.get("hessian")) is not None:
+        hessian = regularized(place, hessian, fmt.k)
     matrix, options = place.describe("dense", dense), _options(place, search, given)
     _native.quantize(place.context, place.stream(), matrix, options, place.weight(fmt, packed))
+    if hessian is not None:
+        round_by_hessian(place, fmt, packed, dense, hessian)
 
 
 def quantize(
@@ -68,6 +79,7 @@ def quantize(
     x_scale: Any = None,
     search: bool = False,
     importance: Any = None,
+    hessian: Array | None = None,
 ) -> Weight:
     """Quantizes a floating-point [N, K] matrix on its own device. All devices give the same bytes.
 
@@ -80,11 +92,15 @@ def quantize(
     x_scale: one fixed scale for the activations, where the scheme quantizes them.
     search: try several scales for each group, and keep the one with the least squared error.
     importance: with `search`, the weight [K] of each column's squared error.
+    hessian: XᵀX [K, K], for samples X of the layer's input. Codes and scales are then chosen for
+        the least error in the product, as by GPTQ. Devices may then differ in some codes.
     """
+    _check_one_measure(importance, hessian)
     place = place_of("dense", dense)
     fmt = format_for(dense, scheme, scale_dtype, perm, x_scale)
     packed = place.empty((fmt.packed_bytes,), U8)
     options = {"table": table, "perm": perm, "x_scale": x_scale, "importance": importance}
+    options["hessian"] = hessian
     try:
         if fmt.experts and place.name != "meta":
             one = fmt.expert
@@ -108,6 +124,7 @@ def fit_table(
     perm: Any = None,
     search: bool = False,
     importance: Any = None,
+    hessian: Array | None = None,
 ) -> Array:
     """The float32 table that suits `dense` under a `lut` scheme. The options are `quantize`'s."""
     place = place_of("dense", dense)
@@ -115,11 +132,14 @@ def fit_table(
     if "table" not in fmt.members:
         raise ValueError(f"scheme is {fmt.scheme}; only the lut schemes take a table")
     table = place.empty(fmt.members["table"].shape, F32)
-    options = {"perm": perm, "importance": importance}
+    _check_one_measure(importance, hessian)
+    options = {"perm": perm, "importance": importance, "hessian": hessian}
     matrices = [(dense, table, options)]
     if fmt.experts:
         matrices = list(zip(dense, table, _by_expert(fmt, **options), strict=True))
     for matrix, found, own in matrices:
+        if hessian is not None:
+            own["importance"], search = regularized(place, own["hessian"], fmt.k).diagonal(), True
         _native.fit_table(
             place.context,
             place.stream(),

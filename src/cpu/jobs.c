@@ -52,11 +52,11 @@ static bool suits_vectors(const view *v) {
 
 nmm_status cpu_run_weight_job(nmm_context *context, const weight_job *job, void *stream) {
     (void)stream;
-    bool scans = job->task == TASK_FIND_FAULT;
+    bool rounds = job->task == TASK_ROUND_COLUMNS, scans = rounds || job->task == TASK_FIND_FAULT;
     int64_t rows = scans ? job->dense.rows : job->rows;
     int64_t elements = rows * (scans ? job->dense.cols : job->layout.k);
     batches b = {.weight = job, .run_weight = kernels_of(context)->run_weight_rows};
-    if (b.run_weight && !job->layout.is_e2m1 && suits_vectors(&job->dense) &&
+    if (b.run_weight && !rounds && !job->layout.is_e2m1 && suits_vectors(&job->dense) &&
         suits_vectors(&job->codes)) {
         b.items = job->task == TASK_PACK ? round_up(rows, BLOCK_ROWS) : rows;
         /* A search takes long over one row, and writes no cells. */

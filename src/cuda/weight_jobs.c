@@ -7,7 +7,7 @@
 /* A lane takes an octet at a time, and a few of them in all. */
 static int team_for(const weight_job *job) {
     const layout *l = &job->layout;
-    if (job->task == TASK_FIND_FAULT) return 32;
+    if (job->task == TASK_FIND_FAULT || job->task == TASK_ROUND_COLUMNS) return 32;
     if (job->task != TASK_CHOOSE_SCALES) return 1;
     if (!l->group) return 32;
     return l->scale_rows > 1 ? l->group / 8 : (int)larger(2, l->group / 32);

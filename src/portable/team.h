@@ -21,12 +21,15 @@ PORTABLE uint64_t team_sum(uint64_t value, int team) {
     return value;
 }
 
+PORTABLE void team_sync(int team) { __syncwarp(team_mask(team)); }
+
 PORTABLE void lower_atomically(uint64_t *word, uint64_t value) {
     if (value < *(volatile uint64_t *)word) atomicMin(word, value);
 }
 #else
 PORTABLE uint32_t team_max(uint32_t value, int team) { return (void)team, value; }
 PORTABLE uint64_t team_sum(uint64_t value, int team) { return (void)team, value; }
+PORTABLE void team_sync(int team) { (void)team; }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): the builtin writes through it
 PORTABLE void lower_atomically(uint64_t *word, uint64_t value) {

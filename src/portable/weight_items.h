@@ -3,7 +3,7 @@
 #define NMM_PORTABLE_WEIGHT_ITEMS_H
 
 #include "portable/choose_scales.h"
-#include "portable/pack_items.h"
+#include "portable/round_columns.h"
 
 PORTABLE bool in_range(bit_range r, uint32_t bits) {
     return (bits & r.mask) - r.least <= r.most - r.least;
@@ -42,6 +42,7 @@ PORTABLE void run_weight_task(const weight_job *job, int task, int64_t item, int
     else if (task == TASK_CHOOSE_SCALES) choose_scale(job, item, lane);
     else if (task == TASK_PACK) pack_row_of_block(job, item);
     else if (task == TASK_UNPACK) unpack_chunk(job, item);
+    else if (task == TASK_ROUND_COLUMNS) round_row(job, item, lane);
     else dequantize_chunk(job, item);
 }
 

@@ -11,6 +11,7 @@ typedef enum weight_task {
     TASK_PACK,          /* `codes` or else `dense`, with `scales`, `zeros` -> `packed` */
     TASK_UNPACK,        /* `packed` -> those of `codes`, `scales`, `zeros` that are present */
     TASK_DEQUANTIZE,    /* `packed` -> `dense` */
+    TASK_ROUND_COLUMNS, /* as nmm_round_columns, with `dense` for its targets */
     WEIGHT_TASKS
 } weight_task;
 
@@ -27,7 +28,9 @@ typedef struct weight_job {
     /* The job covers `rows` rows from `first_row`, a multiple of 128. `dense` holds those alone. */
     int64_t first_row, rows;
     view dense, codes, scales, zeros;
-    view row_scales;         /* a column, where there are two scales; TASK_CHOOSE_SCALES reads it */
+    view row_scales; /* a column, where there are two scales; TASK_CHOOSE_SCALES reads it */
+    view errors, feedback;
+    const int32_t *columns;
     const float *importance; /* of each column, at most 1, for the search; NULL for all alike */
     const float *table;      /* for quantizing */
     uint64_t *fault;         /* lowered to row * cols + col of each faulty element */
@@ -53,6 +56,7 @@ PORTABLE int64_t weight_job_items(const weight_job *job) {
     if (job->task == TASK_FIND_FAULT)
         return job->dense.rows * ceil_div(job->dense.cols, FAULT_SPAN);
     if (job->task == TASK_CHOOSE_SCALES) return ceil_div(job->rows, l->scale_rows) * l->groups;
+    if (job->task == TASK_ROUND_COLUMNS) return job->rows;
     if (job->task == TASK_PACK) return round_up(job->rows, BLOCK_ROWS) * l->col_blocks;
     return job->rows * l->col_blocks * BLOCK_CHUNKS;
 }

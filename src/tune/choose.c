@@ -122,3 +122,23 @@ nmm_status nmm_list_configs(nmm_context *context, const nmm_problem *problem,
     free(list);
     return NMM_OK;
 }
+
+nmm_status nmm_estimate_time(nmm_context *context, const nmm_problem *problem,
+                             double *microseconds) {
+    CHECK_GIVEN(context);
+    CHECK_GIVEN(problem);
+    CHECK_GIVEN(microseconds);
+    struct problem p;
+    TRY(check_problem(problem, &default_plan_options, &p));
+    config_list *list;
+    struct problem bucket = p;
+    TRY(list_for_bucket(context, &bucket, &list));
+    const tree *t = nearest_tree(context, &bucket, list);
+    if (t) {
+        choice chosen;
+        choose_untimed(context, &bucket, list, t, &chosen);
+        *microseconds = tree_estimate(t, extent_of(t, context, &p), &chosen.config);
+    }
+    free(list);
+    return t ? NMM_OK : FAIL(NMM_UNAVAILABLE, "no tree knows the configs of this device");
+}

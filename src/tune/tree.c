@@ -71,6 +71,10 @@ static int choose(const tree *t, extent size, const config *configs, int count,
     return chosen;
 }
 
+double tree_estimate(const tree *t, extent size, const config *c) {
+    return estimate(t, find_leaf(t, size), size, c, 1);
+}
+
 int tree_choose(const tree *t, extent size, const config *configs, int count) {
     return choose(t, size, configs, count, SPARE_HANDICAP);
 }

@@ -115,6 +115,7 @@ double cost_of(const cost *c, const double terms[TERMS]);
 int tree_choose(const tree *t, extent size, const config *configs, int count);
 /* For a list that lacks many of the kept configs, which were the reason to drop the spare ones. */
 int tree_choose_among_few(const tree *t, extent size, const config *configs, int count);
+double tree_estimate(const tree *t, extent size, const config *c);
 /* Puts the most promising first, and those that the tree does not know last. */
 void tree_rank(const tree *t, extent size, config *configs, int count);
 

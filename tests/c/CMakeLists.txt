@@ -12,7 +12,7 @@ target_compile_definitions(test_harness PUBLIC
 # These run once on each back end.
 set(device_tests test_allocations test_configs test_hard_inputs test_invariance test_large test_plans
                  test_processes test_properties test_ranges test_refused_products
-                 test_refused_weights test_moe test_residual test_threads test_tuning)
+                 test_refused_weights test_moe test_residual test_rounding test_threads test_tuning)
 
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
 foreach(source ${test_sources})

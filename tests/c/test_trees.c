@@ -146,6 +146,23 @@ TEST(each_card_and_scheme_gets_the_nearest_tree_of_its_path) {
                "the w4a8 tree for avx2");
 }
 
+static double estimate_for(nmm_context *card, const char *scheme, int64_t m) {
+    nmm_problem wanted = {format_of(scheme, 8192, 8192), NMM_BF16, NMM_BF16, .max_m = m};
+    double microseconds = 0;
+    assert_ok(nmm_estimate_time(card, &wanted, &microseconds));
+    return microseconds;
+}
+
+TEST(estimates_follow_the_bytes_at_small_m_and_the_tensor_cores_at_large) {
+    nmm_context *card;
+    assert_ok(
+        create_offline_context(&(nmm_context_options){.arch = "sm_90a", .cache_dir = ""}, &card));
+    assert_true(estimate_for(card, "w8a8", 1) > 1.4 * estimate_for(card, "w4a16-g128", 1));
+    assert_true(estimate_for(card, "w4a16-g128", 4096) > 1.4 * estimate_for(card, "w8a8", 4096));
+    assert_refused(nmm_estimate_time(card, &(nmm_problem){0}, NULL), "microseconds", "NULL");
+    nmm_context_destroy(card);
+}
+
 TEST(a_cpus_thread_count_changes_no_choice) {
     nmm_context *few, *many;
     assert_ok(nmm_context_create(&(nmm_context_options){"cpu", .threads = 1}, &few));
@@ -170,14 +187,16 @@ TEST(buckets_waste_at_most_a_quarter_from_64_on) {
 }
 
 int main(int argc, char **argv) {
-    const struct CMUnitTest tests[] = {RUN(a_leaf_counts_waves_on_the_card_at_hand),
-                                       RUN(where_a_leaf_does_not_fit_the_kept_have_a_lead),
-                                       RUN(a_bad_tree_is_refused_by_its_line),
-                                       RUN(a_tree_has_limits),
-                                       RUN(shipped_trees_are_whole_and_small),
-                                       RUN(each_card_and_scheme_gets_the_nearest_tree_of_its_path),
-                                       RUN(a_cpus_thread_count_changes_no_choice),
-                                       RUN(buckets_waste_at_most_a_quarter_from_64_on)};
+    const struct CMUnitTest tests[] = {
+        RUN(a_leaf_counts_waves_on_the_card_at_hand),
+        RUN(where_a_leaf_does_not_fit_the_kept_have_a_lead),
+        RUN(a_bad_tree_is_refused_by_its_line),
+        RUN(a_tree_has_limits),
+        RUN(shipped_trees_are_whole_and_small),
+        RUN(each_card_and_scheme_gets_the_nearest_tree_of_its_path),
+        RUN(estimates_follow_the_bytes_at_small_m_and_the_tensor_cores_at_large),
+        RUN(a_cpus_thread_count_changes_no_choice),
+        RUN(buckets_waste_at_most_a_quarter_from_64_on)};
     open_test_device(argc, argv);
     return finish_tests(cmocka_run_group_tests(tests, NULL, NULL));
 }

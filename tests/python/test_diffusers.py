@@ -199,3 +199,27 @@ def test_a_pipeline_refuses_before_it_writes_any_part(tmp_path):
     with pytest.raises(ValueError, match="adapters"):
         pipeline_of(model).save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("build", [unet, pixart, sd3])
+@torch.no_grad()
+def test_calibration_lowers_the_error(build):
+    dense, inputs = example(build)
+    samples = [example(build)[1] for _ in range(8)]
+    errors = []
+    for calibration in (None, samples):
+        model = copy.deepcopy(dense)
+        quantize_model(model, "w3a16", calibration=calibration)
+        errors.append(relative_error(model(**inputs).sample, dense(**inputs).sample))
+    assert errors[1] < 0.8 * errors[0]
+
+
+def test_a_call_of_the_pipeline_is_the_samples():
+    pipeline = pipeline_of(flux())
+    prompts = {"prompt_embeds": torch.rand(4, 32, 32), "pooled_prompt_embeds": torch.rand(4, 32)}
+    size = {"height": 64, "width": 64, "num_inference_steps": 3, "output_type": "latent"}
+    report = quantize_model(
+        pipeline.transformer, "w4a8-h64", calibration=lambda: pipeline(**prompts, **size)
+    )
+    assert report.errors.keys() == report.quantized.keys()
+    assert "transformer_blocks.0.ff.net.2" not in report.poorly_calibrated

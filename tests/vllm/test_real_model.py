@@ -10,9 +10,10 @@ import urllib.request
 import pytest
 import torch
 import transformers
-from engines import DTYPE, ON_GPU, SETTINGS, assert_agrees, on_two_ranks, scheme, serving
+from engines import DTYPE, ON_GPU, SETTINGS, assert_agrees, on_two_ranks, scheme, served, serving
 
-from nibblemm.torch import quantize_model
+from nibblemm._command import main
+from nibblemm.torch import from_pretrained, quantize_model
 
 SCHEME = "w4a16-g64"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -118,3 +119,15 @@ def test_the_server_answers(smol, model, tokenizer):
     answer = reply["choices"][0]["message"]["content"]
     assert answer == tokenizer.decode(wanted[0, prompt["input_ids"].shape[1] :], True)
     assert "Paris" in answer
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("options", [["--bits=4.5"], ["--format=compressed-tensors"]])
+def test_the_commands_folder_answers(smol, tokenizer, tokens, tmp_path, options):
+    folder = tmp_path / "quantized"
+    assert main(["quantize", smol, f"--out={folder}", "--tokens=2048", *options]) == 0
+    model = from_pretrained(folder, dtype=DTYPE)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    with serving(folder) as llm:
+        assert_agrees(llm, model, tokens)
+        assert "Paris" in tokenizer.decode(served(llm, prompt, 10)[0][len(prompt) :])

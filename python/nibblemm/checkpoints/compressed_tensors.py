@@ -34,7 +34,7 @@ MEMBERS = (
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _INTEGERS = (torch.int32, torch.int64)
 # By the type and the bits of the weights, then of the activations.
-_FAMILIES: dict[tuple[str | None, str | None], str] = {
+FAMILIES: dict[tuple[str | None, str | None], str] = {
     **{(f"int{bits}", None): f"w{bits}a16" for bits in (2, 3, 4, 8)},
     ("int4", "int4"): "w4a4",
     ("int4", "int8"): "w4a8",
@@ -150,7 +150,7 @@ def _describe(config: Config, name: Name) -> tuple[str, str, Config, Config]:
     if scheme := _compressed_fp4.SCHEMES.get(layout):
         _compressed_fp4.check(scheme, weights)
         return layout, scheme, weights, {}
-    if (family := _FAMILIES.get((_kind(weights), _kind(inputs)))) is None:
+    if (family := FAMILIES.get((_kind(weights), _kind(inputs)))) is None:
         activations = _kind(inputs) or "floating-point"
         raise ValueError(f"{_kind(weights)} weights with {activations} activations are unsupported")
     if not weights.get("symmetric", True) and (inputs or family.startswith("fp8")):

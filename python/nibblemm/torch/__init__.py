@@ -9,10 +9,12 @@ from nibblemm.torch._files import load_model, save_model
 from nibblemm.torch._linear import Linear, overlap_launches
 from nibblemm.torch._pretrained import from_pretrained
 from nibblemm.torch._quantize import Report, quantize_model
+from nibblemm.torch._schemes import choose_schemes
 
 __all__ = [
     "Linear",
     "Report",
+    "choose_schemes",
     "dequantize_model",
     "from_pretrained",
     "load_model",

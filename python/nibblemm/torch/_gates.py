@@ -1,5 +1,6 @@
 """What lies between the two products of transformers' experts, as arguments of `nibblemm.moe`."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +27,16 @@ def formula_of(dense_class: type) -> str:
     return _FORMULAS.get(method.__qualname__, "own") if is_known else "own"
 
 
+def own_activation(experts: Any, layout: Layout, rows: Tensor) -> Tensor:
+    """The model's own code, on rows of the first product with the gate first."""
+    if not getattr(experts, "has_gate", True):
+        return experts.act_fn(rows)
+    if hasattr(experts, "_apply_gate"):
+        return experts._apply_gate(layout.interleaved(rows, -1))
+    gate, up = rows.chunk(2, -1)
+    return experts.act_fn(gate) * up
+
+
 def gate_options(experts: Any, layout: Layout) -> dict[str, Any]:
     """`layout` is that of the first product."""
     has_gate = experts._weight_names[0] == "gate_up_proj"
@@ -35,13 +46,4 @@ def gate_options(experts: Any, layout: Layout) -> dict[str, Any]:
     is_plain = formula == "plain" and not layout.is_interleaved
     if is_plain and (name := _ACTIVATIONS.get(type(experts.act_fn).__name__)):
         return {"activation": name}
-
-    def activation(rows: Tensor) -> Tensor:
-        if not has_gate:
-            return experts.act_fn(rows)
-        if hasattr(experts, "_apply_gate"):
-            return experts._apply_gate(layout.interleaved(rows, -1))
-        gate, up = rows.chunk(2, -1)
-        return experts.act_fn(gate) * up
-
-    return {"activation": activation}
+    return {"activation": functools.partial(own_activation, experts, layout)}

@@ -33,13 +33,14 @@ def identity(tensor: Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
+def canonical(scheme: str) -> str:
+    """Checks the name, and puts it in lower case."""
+    return make_format(scheme, 1, _LARGEST_BLOCK).scheme
+
+
 def patterns_of(schemes: Schemes) -> dict[str, str | None]:
-    """Checks the names, and puts them in lower case."""
     patterns = schemes if isinstance(schemes, Mapping) else {"*": schemes}
-    return {
-        pattern: None if scheme is None else make_format(scheme, 1, _LARGEST_BLOCK).scheme
-        for pattern, scheme in patterns.items()
-    }
+    return {pattern: None if s is None else canonical(s) for pattern, s in patterns.items()}
 
 
 def first_match(patterns: Mapping[str, str | None], name: str) -> str | None:

@@ -1,5 +1,6 @@
 """Making a stack from its experts."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,20 +13,27 @@ from nibblemm._files import blaming
 from nibblemm._weight import Weight
 from nibblemm.torch._cuts import byte_members
 from nibblemm.torch._dense import holder_of, is_conv1d, key_at, layout_of
+from nibblemm.torch._guide import Guide
 from nibblemm.torch._layout import Layout
 from nibblemm.torch._linear import quantize_matrix
 
 _SYMMETRIC = re.compile(r"w(?P<bits>\d)a16(-g\d+)?")
 
 
-def _quantize_stack(
-    dense: Tensor, layout: Layout, scheme: str, search: bool, device: Any
+def _quantize(
+    matrix: Tensor, scheme: str, guide: Guide | None, expert: int, **options: Any
 ) -> Weight:
+    if guide:
+        return guide.quantize(matrix, scheme, expert, **options)
+    return quantize_matrix(matrix, scheme, **options)
+
+
+def _quantize_stack(dense: Tensor, layout: Layout, quantize: Any, device: Any) -> Weight:
     """One expert at a time, so that they are never all reordered or moved at once."""
 
     def expert(e: int, scale_dtype: str | None = None) -> Weight:
         matrix = layout.to_stack(dense.detach()[e].to(device)).contiguous()
-        return quantize_matrix(matrix, scheme, search=search, scale_dtype=scale_dtype)
+        return quantize(matrix, expert=e, scale_dtype=scale_dtype)
 
     if dense.is_meta:
         return stack([expert(0)] * len(dense))
@@ -36,18 +44,24 @@ def _quantize_stack(
 
 
 def quantize_for(
-    model: nn.Module, place: str, dense: Tensor, scheme: str, search: bool, device: Any = None
+    model: nn.Module,
+    place: str,
+    dense: Tensor,
+    scheme: str,
+    search: bool,
+    device: Any = None,
+    guide: Guide | None = None,
 ) -> Weight:
     """The weight for a layer or a stack, from values that are laid out as its parameter is.
 
     device: where to make it. By default that of `dense`.
     """
     module, name = holder_of(model, key_at(model, place))
+    quantize = functools.partial(_quantize, scheme=scheme, guide=guide, search=search)
     with blaming(place):
         if name != "weight":
-            return _quantize_stack(dense, layout_of(module, name), scheme, search, device)
-        matrix = (dense.T if is_conv1d(module) else dense).to(device)
-        return quantize_matrix(matrix, scheme, search=search)
+            return _quantize_stack(dense, layout_of(module, name), quantize, device)
+        return quantize((dense.T if is_conv1d(module) else dense).to(device), expert=0)
 
 
 def alike(weights: Sequence[Weight]) -> list[Weight]:

@@ -36,6 +36,19 @@ class NibblemmConfig(_loading.Settings, QuantizationConfigMixin):
     """
 
 
+def usual_filter(model: Any) -> _layers.Filter:
+    """Spares the head, tied layers, and those that the model keeps in fp32."""
+    tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
+    in_fp32 = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+    head = model.get_output_embeddings()
+
+    def wanted(name: str, layer: nn.Module) -> bool:
+        is_kept = _layers.is_within(name, in_fp32)
+        return layer is not head and key_at(model, name) not in tied and not is_kept
+
+    return wanted
+
+
 class _QuantizeOp(ConversionOps):
     def __init__(self, quantizer: "_Quantizer") -> None:
         self.quantizer = quantizer
@@ -82,18 +95,7 @@ class _Quantizer(HfQuantizer):
         if self.pre_quantized:
             self._await_layers(model)
             return
-        tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
-        in_fp32 = {
-            *(model._keep_in_fp32_modules or ()),
-            *(model._keep_in_fp32_modules_strict or ()),
-        }
-        head = model.get_output_embeddings()
-
-        def wanted(name: str, layer: nn.Module) -> bool:
-            is_kept = _layers.is_within(name, in_fp32)
-            return layer is not head and key_at(model, name) not in tied and not is_kept
-
-        self.chosen = _loading.choose(model, self.quantization_config, wanted)
+        self.chosen = _loading.choose(model, self.quantization_config, usual_filter(model))
 
     def _await_layers(self, model: Any) -> None:
         plan = model._get_dtype_plan(model.config.dtype)

@@ -1,0 +1,3 @@
+from nibblemm._command import main
+
+raise SystemExit(main())

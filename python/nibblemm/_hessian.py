@@ -1,0 +1,121 @@
+"""The Hessian XᵀX of a layer's squared error, made fit for rounding. NumPy and torch both serve."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nibblemm._dtypes import F32
+from nibblemm._format import Format
+from nibblemm._place import NUMPY, Array, Place
+from nibblemm._places import place_of
+
+_DAMPING, _FLOOR = 0.05, 0.01
+"""Of each column's own variance, and of the median one. GPTQ damps by the mean, which a few huge
+columns can raise until it drowns all the others."""
+_JITTER, _LEAST_PIVOT = 1e-4, 3e-3
+"""A column that the others explain but for the second share of its variance adds nothing."""
+
+
+def library_of(array: Array) -> Any:
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+
+
+def as_dtype(array: Array, name: str) -> Array:
+    if isinstance(array, np.ndarray):
+        return array.astype(name)
+    return array.detach().to(getattr(library_of(array), name), copy=True)
+
+
+def in_basis(rows: Array, perm: Array | None, hadamard: int) -> Array:
+    """Gathers and rotates the columns, as a product does those of X."""
+    xp = library_of(rows)
+    rows = rows if perm is None else rows[:, perm]
+    for distance in (1 << bit for bit in range(hadamard.bit_length() - 1)):
+        pairs = rows.reshape(len(rows), -1, 2, distance)
+        first, second = pairs[:, :, 0], pairs[:, :, 1]
+        rows = xp.stack([first + second, first - second], 2).reshape(rows.shape) * 0.5**0.5
+    return rows
+
+
+def _cholesky(matrix: Array) -> Array:
+    linalg = library_of(matrix).linalg
+    try:
+        return linalg.cholesky(matrix)
+    except linalg.LinAlgError:
+        raise ValueError("hessian is not XᵀX of any X: it has a negative eigenvalue") from None
+
+
+def _add_to_diagonal(place: Place, matrix: Array, amount: Array) -> Array:
+    each = place.take(np.arange(len(matrix)))
+    matrix[each, each] += amount
+    return matrix
+
+
+def unseen_share(place: Place, hessian: Array) -> float:
+    """Of the directions in which no sample varies, such as those of dead columns."""
+    deviations = hessian.diagonal() ** 0.5
+    deviations = deviations + (deviations == 0)
+    correlations = hessian / deviations / deviations[:, None]
+    pivots = _cholesky(_add_to_diagonal(place, correlations, _JITTER)).diagonal()
+    return float((pivots**2 < _LEAST_PIVOT).sum()) / len(hessian)
+
+
+def _checked(place: Place, given: Array, k: int) -> Array:
+    place_of("hessian", given)
+    if (shape := tuple(given.shape)) != (k, k):
+        raise ValueError(f"hessian has the shape {shape}; it must be [K, K], with K = {k}")
+    if not str(given.dtype).endswith(("float32", "float64")):
+        raise TypeError(f"hessian is {given.dtype}; it must be float32 or float64")
+    if place is NUMPY and not isinstance(given, np.ndarray):
+        given = given.detach().cpu().numpy()
+    hessian = as_dtype(place.take(given), "float64")
+    if not library_of(hessian).isfinite(hessian).all() or (hessian.diagonal() < 0).any():
+        raise ValueError("hessian must be finite, with no negative value on its diagonal")
+    return (hessian + hessian.T) / 2
+
+
+def regularized(place: Place, given: Array, k: int) -> Array:
+    """In float64, with a diagonal of about 1. The less of the space the samples saw, the nearer it
+    is to the identity, under which each weight is rounded to nearest."""
+    hessian = _checked(place, given, k)
+    variances = hessian.diagonal()
+    live = variances[variances > 0]
+    hessian = hessian / (float(library_of(live).median(live)) if len(live) else 1)
+    unseen = unseen_share(place, hessian)
+    hessian *= 1 - unseen
+    return _add_to_diagonal(place, hessian, _DAMPING * hessian.diagonal() + _FLOOR + unseen)
+
+
+class Metric(NamedTuple):
+    """A Hessian in the basis of the codes, with its columns in the order of rounding."""
+
+    order: Array
+    hessian: Array
+    feedback: Array
+    """Its row j gives the share of column j's error that each later column makes up for."""
+    pivots: Array
+    """What each column's squared error then costs."""
+
+    def losses(self, errors: Array) -> Array:
+        return (errors @ self.hessian * errors).sum(1)
+
+
+def _rounding_order(variances: Array, in_pairs: bool) -> Array:
+    """The columns that matter most go first, while many others can still make up for them."""
+    if not in_pairs:
+        return np.argsort(-variances, kind="stable")
+    whole = len(variances) // 2 * 2
+    pairs = np.argsort(-variances[:whole].reshape(-1, 2).sum(1), kind="stable")
+    return np.append(2 * pairs[:, None] + [0, 1], np.arange(whole, len(variances)))
+
+
+def metric_of(place: Place, hessian: Array, fmt: Format, perm: Array | None) -> Metric:
+    hessian = in_basis(in_basis(hessian, perm, fmt.hadamard).T, perm, fmt.hadamard)
+    variances = NUMPY.small("hessian", hessian.diagonal(), F32)
+    order = place.take(_rounding_order(variances, "x2" in fmt.scheme))
+    hessian, backward = hessian[order][:, order], place.take(np.arange(fmt.k)[::-1].copy())
+    # H = V Vᵀ with V upper triangular, which spares GPTQ its inverse.
+    upper = _cholesky(hessian[backward][:, backward])[backward][:, backward]
+    parts = hessian, upper / upper.diagonal(), upper.diagonal() ** 2
+    return Metric(order, *(as_dtype(part, "float32") for part in parts))

@@ -1,0 +1,162 @@
+"""Choosing the codes and scales of a matrix for the least error in its product: GPTQ and more."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nibblemm import _native, _plain
+from nibblemm._dtypes import F32, U8
+from nibblemm._format import Format, make_format
+from nibblemm._hessian import Metric, as_dtype, in_basis, library_of, metric_of
+from nibblemm._place import Array, Place
+from nibblemm._places import optional_on
+
+_BLOCK = 128
+"""Columns that the library rounds in one call. A matrix product carries their errors further."""
+_MOST_FITTED_SCALES = 1 << 24
+"""Elements in the normal equations of the rows that are solved at once."""
+_SCALE_FACTORS = 0.8, 1.25
+
+
+class Rounded(NamedTuple):
+    plain: dict[str, Array]
+    """With a code to a byte."""
+    values: Array
+    """What they stand for, in the order of rounding."""
+
+
+class Rounder:
+    """Improves on a weight that was rounded to nearest. A row changes only if its error falls."""
+
+    def __init__(self, place: Place, fmt: Format, packed: Array, dense: Array, hessian: Array):
+        self.place, self.xp = place, library_of(packed)
+        plain = _plain.unpack(fmt, packed, byte_codes=True)
+        self.of_x = {name: plain.pop(name) for name in ("perm", "x_scale") if name in plain}
+        scales = fmt.members["scales"].dtype
+        self.fmt = make_format(fmt.scheme.partition("-h")[0], fmt.n, fmt.k, F32, scales)
+        self.shares_scales = "-b128" in fmt.scheme
+        self.metric: Metric = metric_of(place, hessian, fmt, self.of_x.get("perm"))
+        wanted = in_basis(as_dtype(dense, "float32"), self.of_x.get("perm"), fmt.hadamard)
+        self.wanted = self._ordered(wanted)
+        sizes = self.xp.amax(abs(self.wanted), 1)[:, None]
+        self.sizes = sizes + (sizes == 0)  # squares of other sizes could leave fp32
+        self.largest = float(self.xp.finfo(dense.dtype).max)
+        self.best = self._decoded(plain)
+        self.losses = self._losses(self.best)
+
+    def _ordered(self, matrix: Array) -> Array:
+        ordered = self.place.empty(tuple(matrix.shape), F32)
+        ordered[:] = matrix[:, self.metric.order]
+        return ordered
+
+    def _packed(self, plain: dict[str, Array]) -> Array:
+        return _plain.pack(self.place, self.fmt, plain, byte_codes=True, unchecked=True)
+
+    def _decoded(self, plain: dict[str, Array]) -> Rounded:
+        return Rounded(plain, self._ordered(_plain.dequantize(self.fmt, self._packed(plain), F32)))
+
+    def _losses(self, rounded: Rounded) -> Array:
+        return self.metric.losses((self.wanted - rounded.values) / self.sizes)
+
+    def _offer(self, plain: dict[str, Array]) -> None:
+        offered = self._decoded(plain)
+        losses = self._losses(offered)
+        gains = (losses < self.losses) & (self.xp.amax(abs(offered.values), 1) <= self.largest)
+        for name in plain.keys() - {"table"}:
+            if plain[name] is not self.best.plain[name]:
+                self.best.plain[name][gains] = plain[name][gains]
+        self.best.values[gains], self.losses[gains] = offered.values[gains], losses[gains]
+
+    def _searched(self) -> dict[str, Array]:
+        """Scales for the least error that is left after each column's has been made up for."""
+        if self.shares_scales:
+            return self.best.plain
+        place, back = self.place, self.xp.argsort(self.metric.order)
+        packed = place.empty((self.fmt.packed_bytes,), U8)
+        table = optional_on(place, "table", self.best.plain.get("table"))
+        options = table, None, None, place.describe("pivots", self.metric.pivots[back]), True
+        dense, weight = (
+            place.describe("dense", self.wanted[:, back]),
+            place.weight(self.fmt, packed),
+        )
+        _native.quantize(place.context, place.stream(), dense, options, weight)
+        return _plain.unpack(self.fmt, packed, byte_codes=True)
+
+    def _round(
+        self, plain: dict[str, Array], targets: Array, errors: Array, feedback: Array
+    ) -> None:
+        place, order = self.place, self.metric.order
+        weight = place.weight(self.fmt, self._packed(plain))
+        columns, codes = as_dtype(order, "int32"), place.empty(self.fmt.shape, U8)
+        for start in range(0, self.fmt.k, _BLOCK):
+            now, later = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
+            shares = place.empty(tuple(feedback[now, now].shape), F32)
+            shares[:] = feedback[now, now]
+            arrays = columns[now], shares, targets[:, now], errors[:, now], codes[:, now]
+            operands = [place.describe("rounding", array) for array in arrays]
+            _native.round_columns(place.context, place.stream(), weight, *operands)
+            targets[:, later] += errors[:, now] @ feedback[now, later]
+        self._offer(plain | {"codes": codes[:, self.xp.argsort(order)]})
+
+    def round_in_turn(self) -> None:
+        """GPTQ: each column makes up for the errors of those before it."""
+        self._round(self._searched(), self.wanted + 0, self.wanted + 0, self.metric.feedback)
+
+    def round_again(self) -> None:
+        """Each column makes up for the errors of all the others."""
+        shares, values = self.metric.hessian / self.metric.hessian.diagonal(), self.best.values
+        self._round(self.best.plain, values + (self.wanted - values) @ shares, values + 0, shares)
+
+    def _scale_factors(self, rows: slice, groups: Array) -> Array:
+        """By least squares. `groups` [K, G] marks the columns of each."""
+        values = self.best.values[rows] / self.sizes[rows]
+        errors, hessian = self.wanted[rows] / self.sizes[rows] - values, self.metric.hessian
+        products = [(values[:, own] @ hessian[own] * values) @ groups for own in groups.T > 0]
+        normal = self.xp.stack(products, 1)
+        ridge = self.place.take(np.eye(len(products), dtype=np.float32))
+        normal += ridge * (1e-4 * normal + 1e-12)
+        pulls = (errors @ hessian * values) @ groups
+        return (1 + self.xp.linalg.solve(normal, pulls[..., None])[..., 0]).clip(*_SCALE_FACTORS)
+
+    def fit_scales(self) -> None:
+        """To the codes that were chosen. Scales that rows share, and those of 8 bits, stay."""
+        member = "row_scales" if "row_scales" in self.best.plain else "scales"
+        scales, n = self.best.plain[member], self.fmt.n
+        if self.fmt.members[member].dtype == U8 or self.shares_scales:
+            return
+        count = scales.reshape(n, -1).shape[1]
+        group_of = self.metric.order // (self.fmt.group if count > 1 else self.fmt.k)
+        groups = as_dtype(group_of[:, None] == self.place.take(np.arange(count)), "float32")
+        fitted, step = as_dtype(scales, "float32"), max(1, _MOST_FITTED_SCALES // count**2)
+        for rows in (slice(start, start + step) for start in range(0, n, step)):
+            fitted[rows] *= self._scale_factors(rows, groups).reshape(fitted[rows].shape)
+        stored = as_dtype(fitted, str(scales.dtype).removeprefix("torch."))
+        self._offer(self.best.plain | {member: stored})
+
+    def members(self) -> dict[str, Array]:
+        return self.best.plain | self.of_x
+
+
+@contextlib.contextmanager
+def exact_arithmetic(array: Array) -> Iterator[None]:
+    """A candidate that overflows only loses."""
+    if isinstance(array, np.ndarray):
+        with np.errstate(all="ignore"):
+            yield
+    else:
+        with library_of(array).autocast(array.device.type, enabled=False):
+            yield
+
+
+def round_by_hessian(
+    place: Place, fmt: Format, packed: Array, dense: Array, hessian: Array
+) -> None:
+    """`packed` is `dense` rounded to nearest, and gets the better weight."""
+    with exact_arithmetic(packed):
+        rounder = Rounder(place, fmt, packed, dense, hessian)
+        rounder.round_in_turn()
+        rounder.fit_scales()
+        rounder.round_again()
+    packed[:] = _plain.pack(place, fmt, rounder.members(), byte_codes=True)
