@@ -52,7 +52,7 @@ def _add_to_diagonal(place: Place, matrix: Array, amount: Array) -> Array:
     return matrix
 
 
-def unseen_share(place: Place, hessian: Array) -> float:
+def _unseen_share(place: Place, hessian: Array) -> float:
     """Of the directions in which no sample varies, such as those of dead columns."""
     deviations = hessian.diagonal() ** 0.5
     deviations = deviations + (deviations == 0)
@@ -73,18 +73,6 @@ def _checked(place: Place, given: Array, k: int) -> Array:
     if not library_of(hessian).isfinite(hessian).all() or (hessian.diagonal() < 0).any():
         raise ValueError("hessian must be finite, with no negative value on its diagonal")
     return (hessian + hessian.T) / 2
-
-
-def regularized(place: Place, given: Array, k: int) -> Array:
-    """In float64, with a diagonal of about 1. The less of the space the samples saw, the nearer it
-    is to the identity, under which each weight is rounded to nearest."""
-    hessian = _checked(place, given, k)
-    variances = hessian.diagonal()
-    live = variances[variances > 0]
-    hessian = hessian / (float(library_of(live).median(live)) if len(live) else 1)
-    unseen = unseen_share(place, hessian)
-    hessian *= 1 - unseen
-    return _add_to_diagonal(place, hessian, _DAMPING * hessian.diagonal() + _FLOOR + unseen)
 
 
 class Metric(NamedTuple):
@@ -110,7 +98,7 @@ def _rounding_order(variances: Array, in_pairs: bool) -> Array:
     return np.append(2 * pairs[:, None] + [0, 1], np.arange(whole, len(variances)))
 
 
-def metric_of(place: Place, hessian: Array, fmt: Format, perm: Array | None) -> Metric:
+def _metric_of(place: Place, hessian: Array, fmt: Format, perm: Array | None) -> Metric:
     hessian = in_basis(in_basis(hessian, perm, fmt.hadamard).T, perm, fmt.hadamard)
     variances = NUMPY.small("hessian", hessian.diagonal(), F32)
     order = place.take(_rounding_order(variances, "x2" in fmt.scheme))
@@ -119,3 +107,31 @@ def metric_of(place: Place, hessian: Array, fmt: Format, perm: Array | None) -> 
     upper = _cholesky(hessian[backward][:, backward])[backward][:, backward]
     parts = hessian, upper / upper.diagonal(), upper.diagonal() ** 2
     return Metric(order, *(as_dtype(part, "float32") for part in parts))
+
+
+class Hessian:
+    """It keeps its factors, for the weights and the schemes that share it."""
+
+    matrix: Array
+    """In float64, with a diagonal of about 1. The less of the space the samples saw, the nearer it
+    is to the identity, under which each weight is rounded to nearest."""
+
+    def __init__(self, place: Place, given: Array, k: int) -> None:
+        matrix = _checked(place, given, k)
+        live = matrix.diagonal()[matrix.diagonal() > 0]
+        matrix /= float(library_of(live).median(live)) if len(live) else 1
+        self.unseen = _unseen_share(place, matrix)
+        matrix *= 1 - self.unseen
+        damping = _DAMPING * matrix.diagonal() + _FLOOR + self.unseen
+        self._place, self.matrix = place, _add_to_diagonal(place, matrix, damping)
+        self._metrics: dict[tuple[int, bool], Metric] = {}
+
+    def metric(self, fmt: Format, perm: Array | None) -> Metric:
+        known, key = self._metrics if perm is None else {}, (fmt.hadamard, "x2" in fmt.scheme)
+        if key not in known:
+            known[key] = _metric_of(self._place, self.matrix, fmt, perm)
+        return known[key]
+
+
+def hessian_of(place: Place, given: Array | Hessian, k: int) -> Hessian:
+    return given if isinstance(given, Hessian) else Hessian(place, given, k)

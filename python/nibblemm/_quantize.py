@@ -9,7 +9,7 @@ from nibblemm import _native
 from nibblemm._dtypes import F32, I32, SCALE_DTYPES, U8, dtype_id
 from nibblemm._files import blaming
 from nibblemm._format import Format, make_format
-from nibblemm._hessian import regularized
+from nibblemm._hessian import hessian_of
 from nibblemm._place import Array, Operand, Place
 from nibblemm._places import optional_on, place_of
 from nibblemm._plain import count_experts, expert_bytes
@@ -62,7 +62,7 @@ def _fill(
 ) -> None:
     given = given | {"table": table_to_store(fmt.scheme, given.get("table"))}
     if (hessian := given.get("hessian")) is not None:
-        hessian = regularized(place, hessian, fmt.k)
+        hessian = hessian_of(place, hessian, fmt.k)
     matrix, options = place.describe("dense", dense), _options(place, search, given)
     _native.quantize(place.context, place.stream(), matrix, options, place.weight(fmt, packed))
     if hessian is not None:
@@ -139,7 +139,8 @@ def fit_table(
         matrices = list(zip(dense, table, _by_expert(fmt, **options), strict=True))
     for matrix, found, own in matrices:
         if hessian is not None:
-            own["importance"], search = regularized(place, own["hessian"], fmt.k).diagonal(), True
+            own["importance"] = hessian_of(place, own["hessian"], fmt.k).matrix.diagonal()
+            search = True
         _native.fit_table(
             place.context,
             place.stream(),

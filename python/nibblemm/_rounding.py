@@ -9,7 +9,7 @@ import numpy as np
 from nibblemm import _native, _plain
 from nibblemm._dtypes import F32, U8
 from nibblemm._format import Format, make_format
-from nibblemm._hessian import Metric, as_dtype, in_basis, library_of, metric_of
+from nibblemm._hessian import Hessian, as_dtype, in_basis, library_of
 from nibblemm._place import Array, Place
 from nibblemm._places import optional_on
 
@@ -30,14 +30,14 @@ class Rounded(NamedTuple):
 class Rounder:
     """Improves on a weight that was rounded to nearest. A row changes only if its error falls."""
 
-    def __init__(self, place: Place, fmt: Format, packed: Array, dense: Array, hessian: Array):
+    def __init__(self, place: Place, fmt: Format, packed: Array, dense: Array, hessian: Hessian):
         self.place, self.xp = place, library_of(packed)
         plain = _plain.unpack(fmt, packed, byte_codes=True)
         self.of_x = {name: plain.pop(name) for name in ("perm", "x_scale") if name in plain}
         scales = fmt.members["scales"].dtype
         self.fmt = make_format(fmt.scheme.partition("-h")[0], fmt.n, fmt.k, F32, scales)
         self.shares_scales = "-b128" in fmt.scheme
-        self.metric: Metric = metric_of(place, hessian, fmt, self.of_x.get("perm"))
+        self.metric = hessian.metric(fmt, self.of_x.get("perm"))
         wanted = in_basis(as_dtype(dense, "float32"), self.of_x.get("perm"), fmt.hadamard)
         self.wanted = self._ordered(wanted)
         sizes = self.xp.amax(abs(self.wanted), 1)[:, None]
@@ -151,7 +151,7 @@ def exact_arithmetic(array: Array) -> Iterator[None]:
 
 
 def round_by_hessian(
-    place: Place, fmt: Format, packed: Array, dense: Array, hessian: Array
+    place: Place, fmt: Format, packed: Array, dense: Array, hessian: Hessian
 ) -> None:
     """`packed` is `dense` rounded to nearest, and gets the better weight."""
     with exact_arithmetic(packed):

@@ -122,3 +122,21 @@ def test_an_architecture(library, name, tmp_path, record_property):
     assert_alike(reloaded(loaded, tmp_path / "again"), loaded, inputs)
     if inputs is not None:
         check_in_float16(type(dense), tmp_path, inputs, run(twin, inputs))
+
+
+@torch.no_grad()
+def test_calibrating_an_architecture(library, name):
+    pytest.importorskip(library)
+    try:
+        dense, inputs = tiny_model(library, name)
+    except LookupError as error:
+        pytest.skip(str(error))
+    if inputs is None:
+        pytest.skip("no generated input suits it")
+    nearest, model = copy.deepcopy(dense), copy.deepcopy(dense)
+    quantize_model(nearest, SCHEME)
+    quantize_model(model, SCHEME, calibration=lambda: run(model, inputs))
+    assert formats(model) == formats(nearest)
+    wanted = run(dense, inputs)
+    errors = [relative_error(run(each, inputs), wanted) for each in (model, nearest)]
+    assert errors[0] <= 2 * errors[1]

@@ -159,6 +159,14 @@ def test_a_compressed_folder_runs_without_nibblemm(scheme):
     torch.testing.assert_close(theirs(IDS).logits, ours(IDS).logits, atol=tolerance, rtol=0)
 
 
+def test_a_compressed_folder_may_mix_schemes():
+    pytest.importorskip("compressed_tensors")
+    assert quantize("--text=text", "--bits=6", "--format=compressed-tensors") == 0
+    theirs, ours = from_pretrained("out"), nibblemm.torch.from_pretrained("out")
+    assert len(set(schemes_of(ours).values())) > 1
+    torch.testing.assert_close(theirs(IDS).logits, ours(IDS).logits)
+
+
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
 def test_experts_are_written_as_layers(kind):
     store(mixture(kind))
@@ -166,4 +174,4 @@ def test_experts_are_written_as_layers(kind):
     assert quantize(*options) == quantize(*options, "--format=compressed-tensors", out="ct") == 0
     read, ours = nibblemm.torch.from_pretrained("ct"), from_pretrained("out")
     assert len(stacks_of(read)) == 2
-    assert all(map(torch.equal, read.parameters(), ours.parameters()))
+    assert all(torch.equal(read.get_parameter(name), w) for name, w in ours.named_parameters())

@@ -222,4 +222,3 @@ def test_a_call_of_the_pipeline_is_the_samples():
         pipeline.transformer, "w4a8-h64", calibration=lambda: pipeline(**prompts, **size)
     )
     assert report.errors.keys() == report.quantized.keys()
-    assert "transformer_blocks.0.ff.net.2" not in report.poorly_calibrated

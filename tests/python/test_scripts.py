@@ -41,6 +41,13 @@ def test_the_page_on_experts_runs():
     assert (names["y"].shape, names["h"].shape) == ((16, 512), (16, 256))
 
 
+def test_the_page_on_calibration_runs():
+    text = (ROOT / "docs/calibration.md").read_text()
+    names = {}
+    exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[0], names)
+    assert names["report"].errors.keys() == {"0", "2"}
+
+
 def benchmark(script, *options):
     """The words of each row, after the first, under that one."""
     output = run_python(ROOT / "bench" / script, *options, "--device=cpu", "--schemes=w4a8")

@@ -18,7 +18,15 @@ from nibblemm._format import make_format
 from nibblemm._weight import Weight, wrap
 from nibblemm.checkpoints import _compressed_writer as writer
 from nibblemm.torch._cuts import take_rows
-from nibblemm.torch._dense import holder_of, is_conv1d, is_linear, is_stack, key_at, layout_of
+from nibblemm.torch._dense import (
+    holder_of,
+    is_conv1d,
+    is_linear,
+    is_stack,
+    key_at,
+    layout_of,
+    place_of,
+)
 from nibblemm.torch._dense import quantized_shape as shape_at
 from nibblemm.torch._layout import PLAIN
 from nibblemm.torch._parameter import format_of
@@ -73,16 +81,18 @@ def _dense_tensors(model: Any) -> dict[str, Tensor]:
 
 def save(model: Any, places: Iterable[str], folder: Path) -> None:
     """The config has both names of a layer: vLLM goes by the file's, transformers by its own."""
-    tensors, targets = _dense_tensors(model), defaultdict[str, dict[str, None]](dict)
+    tensors, targets = _dense_tensors(model), defaultdict[str, set[str]](set)
+    ignored = {place_of(key) for key, tensor in tensors.items() if tensor.ndim == 2}
+    ignored |= {n for n, m in model.named_modules() if is_linear(m) and not format_of(m.weight)}
     for place in places:
         for name, weight in _saved_layers(model, place):
             tensors |= {f"{name}.{member}": t.cpu() for member, t in writer.write(weight).items()}
-            names = [name] if is_stack(model, place) else [name, place]
-            targets[json.dumps(writer.describe(weight._format))] |= dict.fromkeys(names)
-    groups = [json.loads(group) | {"targets": list(names)} for group, names in targets.items()]
-    ignored = [n for n, m in model.named_modules() if is_linear(m) and not format_of(m.weight)]
+            names = {name} if is_stack(model, place) else {name, place}
+            targets[json.dumps(writer.describe(weight._format))] |= names
+    groups = [json.loads(group) | {"targets": sorted(names)} for group, names in targets.items()]
+    max(groups, key=lambda group: len(group["targets"]))["targets"] = ["Linear"]  # all the rest
     config = copy.deepcopy(model.config)
-    config.quantization_config = writer.config_of(groups, ignored)
+    config.quantization_config = writer.config_of(groups, sorted(ignored))
     save_torch_state_dict(tensors, folder, metadata={"format": "pt"})
     model.generation_config.save_pretrained(folder)
     config.save_pretrained(folder)

@@ -38,7 +38,7 @@ def describe(fmt: Format) -> dict[str, Any]:
             "-hN, and mxfp4"
         )
     of_w, of_x = _KINDS[family]
-    weights = _arguments(of_w, "channel", symmetric="zeros" not in fmt.members)
+    weights = _arguments(str(of_w), "channel", symmetric="zeros" not in fmt.members)
     inputs = _arguments(of_x, "token", dynamic=True) if of_x else None
     layout = f"{weights['type']}-quantized" if of_x or of_w == "float8" else "pack-quantized"
     if fmt.scheme == "fp8-b128":

@@ -33,7 +33,7 @@ class Guide:
             self.notes[expert] = note
         elif self._refit:
             dense = self._refit.applied(dense)
-        weight = quantize_matrix(dense, scheme, hessian=seen.hessian, **options)
+        weight = quantize_matrix(dense, scheme, hessian=seen.factored, **options)
         with torch.autocast(dense.device.type, enabled=False):
             parts = weight.dequantize() - dense.float(), dense.float()
             error, size = (float((part @ seen.hessian * part).sum()) for part in parts)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibblemm._hessian import unseen_share
+from nibblemm._hessian import Hessian
 from nibblemm._places import place_of
 from nibblemm.torch._dense import is_llama4_experts, layout_of, stack_names
 from nibblemm.torch._gates import own_activation
@@ -30,12 +30,16 @@ class Seen:
         return Seen(self.hessian + other.hessian, self.rows + other.rows, kept)
 
     @functools.cached_property
+    def factored(self) -> Hessian:
+        return Hessian(place_of("hessian", self.hessian), self.hessian, len(self.hessian))
+
+    @property
     def shortfall(self) -> str | None:
         if self.rows < len(self.hessian):
             return "it saw fewer tokens than its K"
         if not self.hessian.diagonal().all():
             return "some of its columns saw only zeros"
-        if unseen_share(place_of("hessian", self.hessian), self.hessian.double()) > _MOST_UNSEEN:
+        if self.factored.unseen > _MOST_UNSEEN:
             return "its Hessian is singular, or nearly"
         return None
 
@@ -60,16 +64,17 @@ def seen_in(x: Tensor) -> Seen:
 
 
 class LayerInputs:
-    """Those of a block's linear layers. Layers that share an X share the work."""
+    """Those of a block's linear layers. Layers that share an X share the work, and the result."""
 
     def __init__(self) -> None:
         self.seen: dict[str, Seen] = {}
-        self._last: tuple[Tensor, int, Seen] | None = None
+        self._last: tuple[Tensor, int, Seen | None, Seen] | None = None
 
     def add(self, name: str, x: Tensor, *_: Any) -> None:
-        if self._last is None or self._last[0] is not x or self._last[1] != x._version:
-            self._last = x, x._version, seen_in(x)
-        self.seen[name] = self._last[2].plus(self.seen.get(name))
+        old, last = self.seen.get(name), self._last
+        if last is None or last[0] is not x or last[1] != x._version or last[2] is not old:
+            self._last = last = x, x._version, old, seen_in(x).plus(old)
+        self.seen[name] = last[3]
 
 
 class ExpertInputs:

@@ -4,8 +4,9 @@ import contextlib
 import glob
 import math
 import re
+import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from nibblemm.torch._choice import choose_layers
 from nibblemm.torch._dense import dense_matrix, holder_of, is_stack, key_at, layout_of
 from nibblemm.torch._guide import Guide
 from nibblemm.torch._inputs import spread_over
+from nibblemm.torch._linear import quantize_matrix
 from nibblemm.torch._lockstep import Arguments, Run, in_lockstep
 from nibblemm.torch._samples import Samples, batches_of, call_with, inferring
 from nibblemm.torch._sensitivity import sensitivities
@@ -66,32 +68,39 @@ def _option(
     return Option(scheme, code_bits, weights, bits, microseconds=microseconds)
 
 
-def _relative_errors(model: nn.Module, place: str, scheme: str, guide: Guide) -> Iterator[float]:
-    """Squared, and a mean over tokens, for each of a few experts. A few rows stand for all."""
+def _relative_errors(
+    model: nn.Module, place: str, schemes: list[str], guide: Guide
+) -> dict[str, float]:
+    """Squared, and a mean over tokens. A few rows of a few experts stand for all."""
     count, expert = _experts_at(model, place)
+    found = defaultdict(list)
     for e in spread_over(torch.arange(count), _TRIED_EXPERTS).tolist():
-        if (seen := guide.seen(e)) is not None:
-            dense, x = spread_over(expert(e), _TRIED_ROWS), seen.some_rows.float()
-            weight = guide.quantize(dense, _layers.fitted(scheme, dense.shape[1]), e)
-            wanted = x @ dense.float().T
+        if (seen := guide.seen(e)) is None or not seen.hessian.isfinite().all():
+            continue
+        dense, x = spread_over(expert(e), _TRIED_ROWS), seen.some_rows.float()
+        wanted = x @ dense.float().T
+        for scheme in schemes:
+            weight = quantize_matrix(
+                dense, _layers.fitted(scheme, x.shape[1]), hessian=seen.factored
+            )
             errors = (linear(x, weight) - wanted).square().sum(1) / wanted.square().sum(1)
-            yield float(errors.nan_to_num(0, 0, 0).mean())
+            found[scheme].append(float(errors.nan_to_num(0, 0, 0).mean()))
+    return {scheme: statistics.fmean(errors) for scheme, errors in found.items()}
 
 
 def _measure(
     model: nn.Module, schemes: dict[str, list[str]], batches: list[Arguments], device: Any
-) -> dict[tuple[str, str], float]:
-    """The relative squared error of each place under each of its schemes, once calibrated."""
-    by_block, found = places_by_block(model, schemes), defaultdict(float)
+) -> dict[str, dict[str, float]]:
+    """The error of each place under each of its schemes, once calibrated."""
+    by_block, found = places_by_block(model, schemes), dict[str, dict[str, float]]()
     runs = [Run(call_with(model, batch)) for batch in batches]
     with contextlib.closing(in_lockstep(model, by_block, runs)) as turns:
         for name, waiting in turns:
             with Block(model, name, device) as block:
-                guides = observe(block, by_block[name], (run.arguments for run in waiting))
-                for place, scheme in ((p, s) for p in guides for s in schemes[p]):
-                    errors = list(_relative_errors(model, place, scheme, guides[place]))
-                    found[place, scheme] = sum(errors) / max(len(errors), 1)
-                for run in waiting:
+                guides = observe(block, by_block.pop(name), (run.arguments for run in waiting))
+                for place, guide in guides.items():
+                    found[place] = _relative_errors(model, place, schemes[place], guide)
+                for run in waiting if by_block else ():
                     block.resume(run, block.output_for(run))
     return found
 
@@ -151,7 +160,9 @@ def choose_schemes(
         errors = _measure(model, tried, batches, device)
     for group, menu in zip(groups, menus, strict=True):
         for i, option in enumerate(menu):
-            error = sum(costs[owner_of(model, p)] * errors[p, option.scheme] for p in group)
+            error = sum(
+                costs[owner_of(model, p)] * errors.get(p, {}).get(option.scheme, 0) for p in group
+            )
             if not math.isfinite(error):
                 raise ValueError(f"{group[0]}: its outputs or their gradients are not finite")
             menu[i] = option._replace(error=error)

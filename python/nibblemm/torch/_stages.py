@@ -49,16 +49,13 @@ def _is_last_term(block: Block, layer: str, arguments: Arguments) -> bool:
 
 
 def _stages_of(block: Block, layers: list[str], arguments: Arguments) -> list[Stage]:
-    stages: list[Stage] = []
-    inputs: list[tuple[Tensor, int]] = []
+    by_input: dict[tuple[int, int], tuple[Tensor, Stage]] = {}  # each X is kept, so its id is too
 
     def note(layer: str, x: Tensor, *_: Any) -> None:
-        if not (inputs and inputs[0][0] is x and inputs[0][1] == x._version):
-            stages.append(Stage([]))
-        inputs[:] = [(x, x._version)]
-        stages[-1].layers.append(layer)
+        by_input.setdefault((id(x), x._version), (x, Stage([])))[1].layers.append(layer)
 
     block.rehearse(arguments, {layer: functools.partial(note, layer) for layer in layers})
+    stages = [stage for _, stage in by_input.values()]
     if stages and len(last := stages[-1].layers) == 1:
         stages[-1] = Stage(last, _is_last_term(block, last[0], arguments))
     return stages
