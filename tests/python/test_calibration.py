@@ -8,7 +8,7 @@ import torch
 from tiny_models import MIXTURES, mixture, tiny
 from torch import nn
 
-from nibblemm.torch import Linear, _quantize, quantize_model
+from nibblemm.torch import Linear, _quantize, _refit, quantize_model
 from nibblemm.torch._blocks import places_by_block
 from nibblemm.torch._samples import inferring
 from nibblemm.torch._stages import trace_stages
@@ -97,6 +97,14 @@ def test_blocks_visit_the_device_and_come_back(device):
     assert all(parameter.device.type == "cpu" for parameter in model.parameters())
     (x,) = batches(1)
     assert error(model, dense, x) < error(quantized(dense)[0], dense, x) / 2
+
+
+def test_inference_mode_changes_nothing():
+    dense, given = Net().eval(), batches()
+    wanted, model = quantized(dense, calibration=given)[0], copy.deepcopy(dense)
+    with torch.inference_mode():
+        quantize_model(model, SCHEME, calibration=[x + 0 for x in given])
+    assert error(model, wanted, given[0]) == 0
 
 
 def test_poor_inputs_are_named():
@@ -198,6 +206,13 @@ def test_later_layers_mend_the_errors_of_earlier_ones(gain, monkeypatch):
     (x,) = batches(1)
     plain = error(quantized(dense, schemes, calibration=given)[0], dense, x)
     assert error(mended, dense, x) < (0.9 if gain == 1 else 0.99) * plain
+
+
+def test_dense_inputs_that_are_not_kept_are_computed_again(monkeypatch):
+    dense, ids = tiny("gpt2"), torch.randint(50, (8, 64))
+    kept = quantized(dense, calibration=ids.split(2))[0]
+    monkeypatch.setattr(_refit, "_KEPT_BYTES", 50_000)
+    assert logits_error(quantized(dense, calibration=ids.split(2))[0], kept, ids) < 1e-3
 
 
 def test_rows_that_come_in_another_order_teach_nothing():

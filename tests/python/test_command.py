@@ -122,6 +122,13 @@ def test_a_quantized_model_is_refused(dense, capsys):
     assert "quantized already" in capsys.readouterr().err
 
 
+def test_the_working_folder_is_not_replaced(monkeypatch, capsys):
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    assert quantize(out=".") == 1
+    assert "name a new folder inside it" in capsys.readouterr().err
+
+
 def test_an_interrupted_run_leaves_nothing(monkeypatch):
     def interrupt(*_):
         assert "out" not in files()

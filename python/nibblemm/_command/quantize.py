@@ -30,6 +30,8 @@ def _new_folder(path: Path) -> Iterator[Path]:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists already, and is not an empty folder")
     path = path.resolve()
+    if path.is_mount() or path == Path.cwd():
+        raise OSError(f"{path} is in use, and cannot be replaced: name a new folder inside it")
     near = next(parent for parent in path.parents if parent.exists())
     with tempfile.TemporaryDirectory(".unfinished", f".{path.name}.", near) as hidden:
         (draft := Path(hidden, "model")).mkdir()

@@ -12,7 +12,7 @@ from nibblemm.torch._blocks import Block, owner_of, places_by_block
 from nibblemm.torch._guide import Guide
 from nibblemm.torch._inputs import ExpertInputs, LayerInputs
 from nibblemm.torch._lockstep import Arguments, Run, in_lockstep
-from nibblemm.torch._refit import Pair, Teacher
+from nibblemm.torch._refit import Teacher
 from nibblemm.torch._samples import Samples, batches_of, call_with, copied, inferring
 from nibblemm.torch._stages import Stage, trace_stages
 
@@ -46,14 +46,11 @@ def _quantize_block(
 ) -> dict[Run, Any]:
     """Returns the outputs of the dense model's runs."""
     ours = {run.sample: copied(run.arguments, block.device) for run in runs if not run.is_dense}
-    dense = {run.sample: copied(run.arguments, block.device) for run in runs if run.is_dense}
-    outputs = {run: block.output_for(run) for run in runs if run.is_dense}
-    if stages and ours.keys() == dense.keys():
-        pairs = [Pair(ours[run.sample], dense[run.sample], out) for run, out in outputs.items()]
-        teacher = Teacher(block, stages, pairs)
-        for stage in stages:
-            _quantize_stage(teacher, stage, quantize)
-            places = [place for place in places if place not in stage.layers]
+    teacher = Teacher(block, stages)
+    outputs = {run: teacher.output_for(run, ours.get(run.sample)) for run in runs if run.is_dense}
+    for stage in stages if ours.keys() == {run.sample for run in outputs} else ():
+        _quantize_stage(teacher, stage, quantize)
+        places = [place for place in places if place not in stage.layers]
     for place, guide in observe(block, places, ours.values()).items():
         quantize(place, guide)
     return outputs

@@ -6,7 +6,7 @@ output. Only one thread runs at a time: they are coroutines, and run only the co
 
 import contextlib
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,15 @@ class _Abandoned(BaseException):
     """Ends a call whose rest is not needed."""
 
 
+def _callers_modes() -> Iterator[contextlib.AbstractContextManager[Any]]:
+    """Each thread has its own."""
+    for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        yield torch.autocast(kind, torch.get_autocast_dtype(kind))
+    if torch.cuda.is_initialized():
+        yield torch.cuda.device(torch.cuda.current_device())
+        yield torch.cuda.stream(torch.cuda.current_stream())
+
+
 class Run(threading.Thread):
     """One sample's call of the model."""
 
@@ -35,14 +44,13 @@ class Run(threading.Thread):
         self._go, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
         self._answer: Any = None
         self._failure: BaseException | None = None
-        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-        self._autocasts = [torch.autocast(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
+        self._modes = list(_callers_modes())
 
     def run(self) -> None:
         try:
             self._await_answer()
             with torch.no_grad(), contextlib.ExitStack() as modes:
-                for mode in self._autocasts:
+                for mode in self._modes:
                     modes.enter_context(mode)
                 self._work()
         except _Abandoned:

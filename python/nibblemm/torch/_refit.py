@@ -1,30 +1,35 @@
 """Fitting a weight to give the dense model's outputs from the quantized model's inputs."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nibblemm.torch._blocks import Block, main_tensor
+from nibblemm.torch._blocks import Block, main_tensor, watching
 from nibblemm.torch._dense import dense_matrix
 from nibblemm.torch._inputs import Seen, seen_in, sum_of_outer_products
-from nibblemm.torch._lockstep import Arguments
+from nibblemm.torch._lockstep import Arguments, Run
+from nibblemm.torch._samples import copied
 from nibblemm.torch._stages import Stage
 
 _MOST_DRIFT = 0.75
 """Of a row's size. Rows further apart are of different tokens, as after a random mask."""
 _RIDGE = 0.05
 """Of each column's variance. K / tokens is added, since few tokens let a fit follow noise."""
+_KEPT_BYTES = 1 << 30
 
 
-class Pair(NamedTuple):
+class _Pair(NamedTuple):
     """One sample at a block."""
 
     ours: Arguments
     dense: Arguments
     dense_output: Any
+    dense_inputs: dict[str, Tensor]
+    """Of those layers for which there was room. The others cost a further run."""
 
 
 class Refit(NamedTuple):
@@ -50,10 +55,25 @@ def _drift(ours: Tensor | None, dense: Tensor | None) -> Tensor | None:
 class Teacher:
     """Runs a block as it was before any of its stages was quantized."""
 
-    def __init__(self, block: Block, stages: list[Stage], pairs: list[Pair]) -> None:
-        self._block, self._pairs = block, pairs
+    def __init__(self, block: Block, stages: list[Stage]) -> None:
+        self._block, self._pairs, self._room = block, list[_Pair](), _KEPT_BYTES
+        self._compared = [stage.layers[0] for stage in stages if not stage.is_last_term]
         layers = {name: block.model.get_submodule(name) for s in stages for name in s.layers}
         self._dense = {name: (layer, dense_matrix(layer)) for name, layer in layers.items()}
+
+    def output_for(self, run: Run, ours: Arguments | None) -> Any:
+        """Of the dense model's run. `ours` are the quantized model's arguments for that sample."""
+        given, inputs = copied(run.arguments, self._block.device), {}
+
+        def keep(layer: str, x: Tensor, *_: Any) -> None:
+            if x.nbytes <= self._room and layer not in inputs:
+                inputs[layer], self._room = x.clone(), self._room - x.nbytes
+
+        with watching(self._block.model, {n: functools.partial(keep, n) for n in self._compared}):
+            output = self._block.output_for(run)
+        if ours is not None:
+            self._pairs.append(_Pair(ours, given, output, inputs))
+        return output
 
     @contextlib.contextmanager
     def _dense_again(self) -> Iterator[None]:
@@ -65,7 +85,7 @@ class Teacher:
                     parameters["weight"] = matrix
             yield
 
-    def _compare(self, stage: Stage, pair: Pair) -> tuple[Tensor | None, Tensor | None]:
+    def _compare(self, stage: Stage, pair: _Pair) -> tuple[Tensor | None, Tensor | None]:
         """The stage's X, and the drift that it can mend."""
         block, layer = self._block, stage.layers[0]
         if stage.is_last_term:
@@ -73,6 +93,8 @@ class Teacher:
             output = block.rehearse(pair.ours, {layer: lambda x, *_: xs.append(x)})
             return next(iter(xs), None), _drift(*map(main_tensor, (output, pair.dense_output)))
         x = block.input_of(layer, pair.ours)
+        if layer in pair.dense_inputs:
+            return x, _drift(x, pair.dense_inputs.pop(layer))
         with self._dense_again():
             return x, _drift(x, block.input_of(layer, pair.dense))
 

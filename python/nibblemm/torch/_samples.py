@@ -83,7 +83,7 @@ def inferring(model: nn.Module) -> Iterator[None]:
     for config in caching:
         setattr(config, "use_cache", False)  # noqa: B010
     try:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             yield
     finally:
         for name in training:
