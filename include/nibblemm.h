@@ -181,7 +181,8 @@ typedef struct nmm_format {
      * another. Only products take a stack: for other calls, name one expert's share of the bytes.
      */
     int32_t experts;
-    int32_t reserved[12];
+    int32_t has_smoothing; /* x'[j] = x[j] * smoothing[j], where X is quantized; not with a perm */
+    int32_t reserved[11];
 } nmm_format;
 
 /* A weight as callers and files hold it. Members that the format does not use are absent. */
@@ -194,10 +195,11 @@ typedef struct nmm_plain {
     nmm_array x_scale;  /* F32 [1] */
     int32_t byte_codes; /* `codes` is U8 [N, K] instead, one code to a byte */
     /* nmm_pack trusts the values, so it does not wait and a CUDA graph can capture it. A value that
-     * it would have refused gives wrong products. Not for a format with a permutation. */
+     * it would have refused gives wrong products. Not with a permutation or smoothing. */
     int32_t unchecked;
     nmm_array row_scales; /* F32 [N, 1]; nvfp4 only */
-    int64_t reserved[23];
+    nmm_array smoothing;  /* F32 [K], each from 2^-16 to 1 */
+    int64_t reserved[15];
 } nmm_plain;
 
 typedef struct nmm_format_info {
@@ -233,7 +235,8 @@ typedef struct nmm_quantize_options {
     nmm_array table, perm, x_scale; /* as in nmm_plain, where the format has them */
     int32_t search;       /* try several scales for each group, and keep the least squared error */
     nmm_array importance; /* with `search`: F32 [K], the weight of each column's squared error */
-    int64_t reserved[23];
+    nmm_array smoothing;  /* as in nmm_plain. Each column of `dense` is divided by its factor */
+    int64_t reserved[15];
 } nmm_quantize_options;
 
 /* These four check the values that they read, so they wait for the stream. */
@@ -416,7 +419,7 @@ NMM_API nmm_status nmm_list_configs(nmm_context *context, const nmm_problem *pro
 NMM_API nmm_status nmm_estimate_time(nmm_context *context, const nmm_problem *problem,
                                      double *microseconds);
 
-/* Gathers, rotates and quantizes X as a product with `weight` would, for several products to share.
+/* Brings X into the basis of `weight` and quantizes it as a product would, for several to share.
  * `codes` is [M, K] of x_code_dtype, or NMM_I8 for w4a4. `scales` is F32 [M, x_scale_cols]. */
 NMM_API nmm_status nmm_quantize_activations(nmm_context *context, const nmm_weight *weight,
                                             const nmm_array *x, const nmm_array *codes,

@@ -62,15 +62,17 @@ int to_weight(PyObject *object, void *weight) {
 
 int to_plain(PyObject *object, void *plain) {
     nmm_plain *p = plain;
-    return PyArg_ParseTuple(object, "O&O&O&O&O&O&O&p|p", to_array, &p->codes, to_array, &p->scales,
-                            to_array, &p->zeros, to_array, &p->table, to_array, &p->perm, to_array,
-                            &p->x_scale, to_array, &p->row_scales, &p->byte_codes, &p->unchecked);
+    return PyArg_ParseTuple(object, "O&O&O&O&O&O&O&O&p|p", to_array, &p->codes, to_array,
+                            &p->scales, to_array, &p->zeros, to_array, &p->table, to_array,
+                            &p->perm, to_array, &p->x_scale, to_array, &p->row_scales, to_array,
+                            &p->smoothing, &p->byte_codes, &p->unchecked);
 }
 
 int to_quantize_options(PyObject *object, void *options) {
     nmm_quantize_options *o = options;
-    return PyArg_ParseTuple(object, "O&O&O&O&p", to_array, &o->table, to_array, &o->perm, to_array,
-                            &o->x_scale, to_array, &o->importance, &o->search);
+    return PyArg_ParseTuple(object, "O&O&O&O&O&p", to_array, &o->table, to_array, &o->perm,
+                            to_array, &o->x_scale, to_array, &o->smoothing, to_array,
+                            &o->importance, &o->search);
 }
 
 static PyObject *exception_for(nmm_status status) {

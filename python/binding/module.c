@@ -64,9 +64,10 @@ FUNCTION(describe_format) {
     int scale_dtype = 0;
     int has_perm = 0;
     int has_x_scale = 0;
+    int has_smoothing = 0;
     int experts = 0;
-    if (!PyArg_ParseTuple(args, "sLLiippi", &scheme, &n, &k, &dense_dtype, &scale_dtype, &has_perm,
-                          &has_x_scale, &experts))
+    if (!PyArg_ParseTuple(args, "sLLiipppi", &scheme, &n, &k, &dense_dtype, &scale_dtype, &has_perm,
+                          &has_x_scale, &has_smoothing, &experts))
         return NULL;
     nmm_format format = {0};
     nmm_status status = nmm_format_parse(scheme, n, k, (nmm_dtype)dense_dtype, &format);
@@ -74,17 +75,19 @@ FUNCTION(describe_format) {
     if (scale_dtype) format.scale_dtype = (nmm_dtype)scale_dtype;
     format.has_perm = has_perm;
     format.has_x_scale = has_x_scale;
+    format.has_smoothing = has_smoothing;
     format.experts = experts;
     nmm_format_info info = {0};
     status = nmm_format_describe(&format, &info);
     if (status != NMM_OK) return none_or_raise(status);
     const nmm_plain *p = &info.plain;
-    return Py_BuildValue(
-        "y#siiiLn(NNNNNNN)", (const char *)&format, (Py_ssize_t)sizeof format, info.scheme,
-        (int)info.scale_cols, format.hadamard, (int)info.x_code_dtype, (long long)info.x_scale_cols,
-        (Py_ssize_t)info.packed_bytes, describe_member(&p->codes), describe_member(&p->scales),
-        describe_member(&p->zeros), describe_member(&p->table), describe_member(&p->perm),
-        describe_member(&p->x_scale), describe_member(&p->row_scales));
+    return Py_BuildValue("y#siiiLn(NNNNNNNN)", (const char *)&format, (Py_ssize_t)sizeof format,
+                         info.scheme, (int)info.scale_cols, format.hadamard, (int)info.x_code_dtype,
+                         (long long)info.x_scale_cols, (Py_ssize_t)info.packed_bytes,
+                         describe_member(&p->codes), describe_member(&p->scales),
+                         describe_member(&p->zeros), describe_member(&p->table),
+                         describe_member(&p->perm), describe_member(&p->x_scale),
+                         describe_member(&p->row_scales), describe_member(&p->smoothing));
 }
 
 FUNCTION(quantize) {

@@ -31,7 +31,10 @@ def blaming(subject: object) -> Iterator[None]:
 
 def version_for(formats: Iterable[Format]) -> int:
     """The lowest that can hold them, so that older releases read what they can."""
-    is_new = any(fmt.experts or fmt.members["scales"].dtype == U8 for fmt in formats)
+    is_new = any(
+        fmt.experts or fmt.members["scales"].dtype == U8 or "smoothing" in fmt.members
+        for fmt in formats
+    )
     return LATEST_VERSION if is_new else FIRST_VERSION
 
 
@@ -78,7 +81,7 @@ def _read_weight(reader: _container.Reader, name: str, members: list[str], place
     n, k = (reader.metadata.get(f"{name}.{size}", "") for size in "nk")
     if not (n.isdecimal() and k.isdecimal()):
         raise ValueError(f"the metadata gives n as {n!r} and k as {k!r}; both must be numbers")
-    # The scheme does not tell whether a weight has a perm or an x_scale. Older files have no list.
+    # The scheme does not tell whether a weight has a perm or the like. Older files have no list.
     listed = reader.metadata.get(f"{name}.members")
     if listed is not None and (odd := set(listed.split()) ^ set(members)):
         fault = "is not among the members in the metadata" if min(odd) in members else "is missing"

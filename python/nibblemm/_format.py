@@ -1,14 +1,17 @@
 """Formats: all that fixes a weight's bytes, except its values."""
 
 import functools
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nibblemm import _native
 from nibblemm._dtypes import F32, NAMES, SCALE_DTYPES, dtype_id
 
-MEMBERS = ("codes", "scales", "zeros", "table", "perm", "x_scale", "row_scales")
+MEMBERS = ("codes", "scales", "zeros", "table", "perm", "x_scale", "row_scales", "smoothing")
 """The arrays of the plain form, in nmm_plain's order."""
+OF_X = ("perm", "x_scale", "smoothing")
+"""Those that act on X. The scheme does not tell whether a weight has them."""
 
 
 class Member(NamedTuple):
@@ -45,11 +48,8 @@ class Format:
         return self.resized(self.n, self.k)
 
     def resized(self, n: int, k: int, experts: int = 0) -> "Format":
-        has = self.members.__contains__
         scale_dtype = self.members["scales"].dtype
-        return make_format(
-            self.scheme, n, k, F32, scale_dtype, has("perm"), has("x_scale"), experts
-        )
+        return make_format(self.scheme, n, k, F32, scale_dtype, self.members, experts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_key, (self.key,)
@@ -61,29 +61,30 @@ def make_format(
     k: int,
     dense_dtype: int = F32,
     scale_dtype: int = 0,
-    has_perm: bool = False,
-    has_x_scale: bool = False,
+    given: Container[str] = (),
     experts: int = 0,
 ) -> Format:
-    """Checks a format. Without `scale_dtype`, it is the scheme's default for `dense_dtype`."""
+    """Checks a format. Without `scale_dtype`, it is the scheme's default for `dense_dtype`. It has
+    those of OF_X that are `given`."""
     if not isinstance(scheme, str):
         raise TypeError(f"scheme is a {type(scheme).__name__}; it must be a name such as 'w4a8'")
     leading = (experts,) if experts else ()
     shape = "x".join(map(str, (*leading, n, k)))
     if max(abs(n), abs(k), abs(experts) << 32) >= 1 << 63:
         raise ValueError(f"the shape {shape} is out of range")
+    perm, x_scale, smoothing = (name in given for name in OF_X)
     raw, scheme, group, hadamard, x_code_dtype, x_scale_cols, packed_bytes, plain = (
         _native.describe_format(
-            scheme, n, k, dense_dtype, scale_dtype, has_perm, has_x_scale, experts
+            scheme, n, k, dense_dtype, scale_dtype, perm, x_scale, smoothing, experts
         )
     )
     members = {}
     for name, (dtype, rows, cols) in zip(MEMBERS, plain, strict=True):
-        is_vector = name in ("table", "perm", "x_scale", "row_scales") and 1 in (rows, cols)
+        is_vector = name not in ("codes", "scales", "zeros") and 1 in (rows, cols)
         if dtype:
             members[name] = Member(dtype, leading + ((rows * cols,) if is_vector else (rows, cols)))
     words = [scheme, shape, NAMES[members["scales"].dtype]]
-    key = " ".join(words + ["perm"] * has_perm + ["x_scale"] * has_x_scale)
+    key = " ".join(words + [name for name in OF_X if name in given])
     return Format(
         key,
         raw,
@@ -109,7 +110,7 @@ def parse_key(key: str) -> Format:
         (experts,) = leading or [0]
     except ValueError:
         raise ValueError(f"{key!r} is not a format, such as 'w4a8 64x128 float32'") from None
-    if unknown := set(extras) - {"perm", "x_scale"}:
+    if unknown := set(extras) - set(OF_X):
         raise ValueError(f"the format {key!r} has {min(unknown)!r}, which this release lacks")
     scales = dtype_id("the scale dtype", scale_dtype, SCALE_DTYPES)
-    return make_format(scheme, n, k, F32, scales, "perm" in extras, "x_scale" in extras, experts)
+    return make_format(scheme, n, k, F32, scales, extras, experts)

@@ -1,6 +1,7 @@
 """The Hessian XᵀX of a layer's squared error, made fit for rounding. NumPy and torch both serve."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +28,11 @@ def as_dtype(array: Array, name: str) -> Array:
     return array.detach().to(getattr(library_of(array), name), copy=True)
 
 
-def in_basis(rows: Array, perm: Array | None, hadamard: int) -> Array:
-    """Gathers and rotates the columns, as a product does those of X."""
+def in_basis(rows: Array, perm: Array | None, factors: Array | None, hadamard: int) -> Array:
+    """Gathers, scales and rotates the columns, as a product does those of X."""
     xp = library_of(rows)
     rows = rows if perm is None else rows[:, perm]
+    rows = rows if factors is None else rows * factors
     for distance in (1 << bit for bit in range(hadamard.bit_length() - 1)):
         pairs = rows.reshape(len(rows), -1, 2, distance)
         first, second = pairs[:, :, 0], pairs[:, :, 1]
@@ -98,8 +100,9 @@ def _rounding_order(variances: Array, in_pairs: bool) -> Array:
     return np.append(2 * pairs[:, None] + [0, 1], np.arange(whole, len(variances)))
 
 
-def _metric_of(place: Place, hessian: Array, fmt: Format, perm: Array | None) -> Metric:
-    hessian = in_basis(in_basis(hessian, perm, fmt.hadamard).T, perm, fmt.hadamard)
+def _metric_of(place: Place, hessian: Array, fmt: Format, of_x: Mapping[str, Array]) -> Metric:
+    basis = of_x.get("perm"), of_x.get("smoothing"), fmt.hadamard
+    hessian = in_basis(in_basis(hessian, *basis).T, *basis)
     variances = NUMPY.small("hessian", hessian.diagonal(), F32)
     order = place.take(_rounding_order(variances, "x2" in fmt.scheme))
     hessian, backward = hessian[order][:, order], place.take(np.arange(fmt.k)[::-1].copy())
@@ -126,10 +129,10 @@ class Hessian:
         self._place, self.matrix = place, _add_to_diagonal(place, matrix, damping)
         self._metrics: dict[tuple[int, bool], Metric] = {}
 
-    def metric(self, fmt: Format, perm: Array | None) -> Metric:
-        known, key = self._metrics if perm is None else {}, (fmt.hadamard, "x2" in fmt.scheme)
+    def metric(self, fmt: Format, of_x: Mapping[str, Array]) -> Metric:
+        known, key = {} if of_x else self._metrics, (fmt.hadamard, "x2" in fmt.scheme)
         if key not in known:
-            known[key] = _metric_of(self._place, self.matrix, fmt, perm)
+            known[key] = _metric_of(self._place, self.matrix, fmt, of_x)
         return known[key]
 
 

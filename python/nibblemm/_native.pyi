@@ -4,9 +4,9 @@ from typing import Any, TypeAlias
 _Array: TypeAlias = tuple[int, int, int, int, int, int, Any]
 # an nmm_format's bytes, and the packed bytes
 _Weight: TypeAlias = tuple[bytes, _Array]
-# codes, scales, zeros, table, perm, x_scale, row_scales, byte_codes, and for pack, unchecked
+# codes, scales, zeros, table, perm, x_scale, row_scales, smoothing, byte_codes; for pack, unchecked
 _Plain: TypeAlias = tuple[_Array | bool | None, ...]
-# table, perm, x_scale, importance, search
+# table, perm, x_scale, smoothing, importance, search
 _Options: TypeAlias = tuple[_Array | bool | None, ...]
 # context, stream, weight, x, y, the other operands with their roles, config, flags
 _Call: TypeAlias = tuple[
@@ -37,6 +37,7 @@ def describe_format(
     scale_dtype: int,
     perm: bool,
     x_scale: bool,
+    smoothing: bool,
     experts: int,
     /,
 ) -> tuple[bytes, str, int, int, int, int, int, tuple[tuple[int, int, int], ...]]: ...

@@ -48,7 +48,7 @@ def plain_format(scheme: str, n: int, k: int, plain: Mapping[str, Array]) -> For
         raise TypeError(f"scales is {NAMES[scale_dtype]}; it must be {wanted}")
     codes = plain.get("codes")
     experts = count_experts("codes", codes) if codes is not None and codes.ndim == 3 else 0
-    fmt = make_format(scheme, n, k, F32, scale_dtype, "perm" in plain, "x_scale" in plain, experts)
+    fmt = make_format(scheme, n, k, F32, scale_dtype, plain, experts)
     if missing := fmt.members.keys() - plain.keys():
         raise ValueError(f"{fmt.scheme} needs {min(missing)}, which is missing")
     if unused := plain.keys() - fmt.members.keys():

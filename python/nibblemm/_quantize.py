@@ -17,16 +17,14 @@ from nibblemm._rounding import round_by_hessian
 from nibblemm._weight import Weight, matrix_shape, table_to_store, wrap
 
 
-def format_for(
-    dense: Array, scheme: str, scale_dtype: Any = None, perm: Any = None, x_scale: Any = None
-) -> Format:
+def format_for(dense: Array, scheme: str, scale_dtype: Any = None, **options: Any) -> Format:
     """The format that `quantize` gives `dense`."""
     n, k = matrix_shape("dense", dense)
     dense_dtype = dtype_id("dense", dense.dtype)
     scales = 0 if scale_dtype is None else dtype_id("scale_dtype", scale_dtype, SCALE_DTYPES)
     experts = count_experts("dense", dense) if dense.ndim == 3 else 0
-    extras = perm is not None, x_scale is not None
-    return make_format(scheme, n, k, dense_dtype, scales, *extras, experts)
+    given = {name for name, value in options.items() if value is not None}
+    return make_format(scheme, n, k, dense_dtype, scales, given, experts)
 
 
 def _by_expert(fmt: Format, **options: Any) -> Iterator[dict[str, Any]]:
@@ -49,7 +47,8 @@ def _options(
     def operand(name: str, dtype: int = F32) -> Operand | None:
         return optional_on(place, name, place.small(name, given.get(name), dtype))
 
-    return operand("table"), operand("perm", I32), operand("x_scale"), operand("importance"), search
+    of_x = operand("perm", I32), operand("x_scale"), operand("smoothing")
+    return operand("table"), *of_x, operand("importance"), search
 
 
 def _check_one_measure(importance: Any, hessian: Array | None) -> None:
@@ -77,6 +76,7 @@ def quantize(
     *,
     perm: Any = None,
     x_scale: Any = None,
+    smoothing: Any = None,
     search: bool = False,
     importance: Any = None,
     hessian: Array | None = None,
@@ -90,6 +90,8 @@ def quantize(
         float32 for the others. The FP4 schemes have their own.
     perm: a permutation of K. Groups are formed over the columns `dense[:, perm]`.
     x_scale: one fixed scale for the activations, where the scheme quantizes them.
+    smoothing: there too, a factor [K] from 2^-16 to 1 for each column of X. W is divided by it, so
+        X's large columns round better, as in SmoothQuant. Not with `perm`.
     search: try several scales for each group, and keep the one with the least squared error.
     importance: with `search`, the weight [K] of each column's squared error.
     hessian: XᵀX [K, K], for samples X of the layer's input. Codes and scales are then chosen for
@@ -97,10 +99,10 @@ def quantize(
     """
     _check_one_measure(importance, hessian)
     place = place_of("dense", dense)
-    fmt = format_for(dense, scheme, scale_dtype, perm, x_scale)
+    options = {"table": table, "perm": perm, "x_scale": x_scale, "smoothing": smoothing}
+    options |= {"importance": importance, "hessian": hessian}
+    fmt = format_for(dense, scheme, scale_dtype, **options)
     packed = place.empty((fmt.packed_bytes,), U8)
-    options = {"table": table, "perm": perm, "x_scale": x_scale, "importance": importance}
-    options["hessian"] = hessian
     try:
         if fmt.experts and place.name != "meta":
             one = fmt.expert
@@ -128,7 +130,7 @@ def fit_table(
 ) -> Array:
     """The float32 table that suits `dense` under a `lut` scheme. The options are `quantize`'s."""
     place = place_of("dense", dense)
-    fmt = format_for(dense, scheme, scale_dtype, perm)
+    fmt = format_for(dense, scheme, scale_dtype, perm=perm)
     if "table" not in fmt.members:
         raise ValueError(f"scheme is {fmt.scheme}; only the lut schemes take a table")
     table = place.empty(fmt.members["table"].shape, F32)

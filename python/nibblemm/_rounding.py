@@ -8,7 +8,7 @@ import numpy as np
 
 from nibblemm import _native, _plain
 from nibblemm._dtypes import F32, U8
-from nibblemm._format import Format, make_format
+from nibblemm._format import OF_X, Format, make_format
 from nibblemm._hessian import Hessian, as_dtype, in_basis, library_of
 from nibblemm._place import Array, Place
 from nibblemm._places import optional_on
@@ -33,12 +33,13 @@ class Rounder:
     def __init__(self, place: Place, fmt: Format, packed: Array, dense: Array, hessian: Hessian):
         self.place, self.xp = place, library_of(packed)
         plain = _plain.unpack(fmt, packed, byte_codes=True)
-        self.of_x = {name: plain.pop(name) for name in ("perm", "x_scale") if name in plain}
+        self.of_x = {name: plain.pop(name) for name in OF_X if name in plain}
         scales = fmt.members["scales"].dtype
         self.fmt = make_format(fmt.scheme.partition("-h")[0], fmt.n, fmt.k, F32, scales)
         self.shares_scales = "-b128" in fmt.scheme
-        self.metric = hessian.metric(fmt, self.of_x.get("perm"))
-        wanted = in_basis(as_dtype(dense, "float32"), self.of_x.get("perm"), fmt.hadamard)
+        self.metric = hessian.metric(fmt, self.of_x)
+        factors = 1 / self.of_x["smoothing"] if "smoothing" in self.of_x else None
+        wanted = in_basis(as_dtype(dense, "float32"), self.of_x.get("perm"), factors, fmt.hadamard)
         self.wanted = self._ordered(wanted)
         sizes = self.xp.amax(abs(self.wanted), 1)[:, None]
         self.sizes = sizes + (sizes == 0)  # squares of other sizes could leave fp32
@@ -76,7 +77,8 @@ class Rounder:
         place, back = self.place, self.xp.argsort(self.metric.order)
         packed = place.empty((self.fmt.packed_bytes,), U8)
         table = optional_on(place, "table", self.best.plain.get("table"))
-        options = table, None, None, place.describe("pivots", self.metric.pivots[back]), True
+        pivots = place.describe("pivots", self.metric.pivots[back])
+        options = table, *[None] * len(OF_X), pivots, True
         dense, weight = (
             place.describe("dense", self.wanted[:, back]),
             place.weight(self.fmt, packed),

@@ -42,11 +42,12 @@ class Weight:
         *,
         x_scale: Any = None,
         row_scales: Any = None,
+        smoothing: Any = None,
     ) -> "Weight":
         """Packs uint8 `codes` [N, K], one to a byte, with `scales` [N, groups] or [N].
 
-        The scales keep their dtype. `zeros` is uint8, shaped like `scales`. `table`, `perm` and
-        `x_scale` are as for `quantize`. The fp8 schemes take float8_e4m3fn codes too.
+        The scales keep their dtype. `zeros` is uint8, shaped like `scales`. `table`, `perm`,
+        `x_scale` and `smoothing` are as for `quantize`. fp8 codes may be float8_e4m3fn too.
 
         FP4's scales are uint8, or the 8-bit floats with those bits. `row_scales` is nvfp4's second
         factor: [N], or one number for each matrix.
@@ -69,6 +70,7 @@ class Weight:
             "perm": place.small("perm", perm, I32),
             "x_scale": place.small("x_scale", x_scale, F32),
             "row_scales": place.small("row_scales", row_scales, F32),
+            "smoothing": place.small("smoothing", smoothing, F32),
         }
         plain = {name: array for name, array in given.items() if array is not None}
         fmt = _plain.plain_format(scheme, n, k, plain)
@@ -135,6 +137,10 @@ class Weight:
         """float32 [1], if the weight has a stored activation scale."""
         return self._member("x_scale")
 
+    def smoothing(self) -> Array | None:
+        """float32 [K], if X's columns are multiplied by factors before they are quantized."""
+        return self._member("smoothing")
+
     def row_scales(self) -> Array | None:
         """float32 [N] under nvfp4: the factor of each row, beside `scales`."""
         return self._member("row_scales")
@@ -143,7 +149,7 @@ class Weight:
         return _plain.unpack(self._format, self._packed, [name], byte_codes=True).get(name)
 
     def dequantize(self, dtype: Any = "float32") -> Array:
-        """W as a dense [N, K] matrix, with any rotation and permutation undone."""
+        """W as a dense [N, K] matrix, with any rotation, permutation and smoothing undone."""
         place = place_of("w", self._packed)
         wanted = float_output(place, "dtype", dtype_id("dtype", dtype))
         return _plain.dequantize(self._format, self._packed, wanted)
@@ -234,7 +240,7 @@ def _listed(weights: Iterable[Weight]) -> list[Weight]:
 def stack(weights: Iterable[Weight]) -> Weight:
     """Makes experts [E, N, K] of weights that agree in scheme, shape, scale dtype and device.
 
-    Each keeps its own table, permutation and `x_scale`, but all must have one, or none.
+    Each keeps its own table and what acts on X, but all must have the same members.
     """
     weights = _listed(weights)
     one, place = weights[0]._format, place_of("w", weights[0]._packed)
@@ -254,7 +260,7 @@ def stack(weights: Iterable[Weight]) -> Weight:
 def concat(weights: Iterable[Weight]) -> Weight:
     """Joins weights along N, as for a fused QKV product. Nothing is quantized again.
 
-    They must agree in scheme, K, scale dtype, table, permutation, `x_scale` and device. Stacks are
+    They must agree in scheme, K, scale dtype, table, device, and all that acts on X. Stacks are
     joined expert by expert.
     """
     weights = _listed(weights)

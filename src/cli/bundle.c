@@ -36,7 +36,8 @@ static nmm_status use_weight(nmm_context *device, nmm_format format, nmm_dtype d
         .format = format, .bytes = info.packed_bytes, .data = temporary(info.packed_bytes, 1)};
     TRY(nmm_pack(device, &plain, &weight, NULL));
     TRY(nmm_unpack(device, &weight, &plain, NULL));
-    nmm_quantize_options options = {.table = plain.table, .perm = plain.perm};
+    nmm_quantize_options options = {
+        .table = plain.table, .perm = plain.perm, .smoothing = plain.smoothing};
     TRY(nmm_quantize(device, &dense, &options, &weight, NULL));
     TRY(nmm_dequantize(device, &weight, &dense, NULL));
     if (!info.x_code_dtype) return NMM_OK;
@@ -46,7 +47,7 @@ static nmm_status use_weight(nmm_context *device, nmm_format format, nmm_dtype d
     return nmm_quantize_activations(device, &weight, &dense, &codes, &scales, NULL);
 }
 
-/* X may also come as codes, and the weight with a permutation. */
+/* X may also come as codes, and the weight with a permutation or smoothing. */
 static nmm_status add_variants(const settings *s, nmm_context *device, const bench_item *item) {
     nmm_problem p = item->problem, alone = without_pass(&p);
     const char *name = item->configs.items[0].name;
@@ -55,8 +56,14 @@ static nmm_status add_variants(const settings *s, nmm_context *device, const ben
         TRY(plan_once(device, &p, name, plan_flags(s)));
         TRY(use_weight(device, p.format, s->dtype));
     }
-    /* A stack's pass finds each expert's stored scale. */
     p.format.has_perm = 0;
+    p.format.has_smoothing = 1;
+    if (nmm_format_describe(&p.format, &(nmm_format_info){0}) == NMM_OK) {
+        TRY(plan_once(device, &p, name, plan_flags(s)));
+        TRY(use_weight(device, p.format, s->dtype));
+    }
+    /* A stack's pass finds each expert's stored scale. */
+    p.format.has_smoothing = 0;
     p.format.has_x_scale = 1;
     if (p.format.experts && nmm_format_describe(&p.format, &(nmm_format_info){0}) == NMM_OK)
         TRY(plan_once(device, &p, name, plan_flags(s)));

@@ -6,7 +6,8 @@
 
 rows_job activation_steps(const nmm_format *format, const layout *l, const uint8_t *packed) {
     return (rows_job){
-        .gather = format->has_perm ? (const int32_t *)(packed + l->perm_at) : NULL,
+        .gather = format->has_perm ? (const int32_t *)(packed + l->by_column_at) : NULL,
+        .first_factors = format->has_smoothing ? (const float *)(packed + l->by_column_at) : NULL,
         .fixed_scale = format->has_x_scale ? (const float *)(packed + l->x_scale_at) : NULL,
         .hadamard = format->hadamard,
         .x_codes = l->x_codes,

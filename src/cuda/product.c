@@ -23,8 +23,10 @@ rows_kind pass_kind(const problem *p, int mma_dtype) {
                                            : CODES_PLAIN,
         .hadamard = floats ? p->format.hadamard : 0,
         .gathers = floats && p->format.has_perm,
+        .scales_first = floats && p->format.has_smoothing,
         .block_scales = floats && x_scale_cols(&p->layout) > 1,
-        .by_expert = floats && p->layout.experts && (p->format.has_perm || p->format.has_x_scale),
+        .by_expert = floats && p->layout.experts &&
+                     (p->format.has_perm || p->format.has_x_scale || p->format.has_smoothing),
     };
 }
 

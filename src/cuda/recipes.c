@@ -117,11 +117,12 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
 
 void rows_recipe(const target *t, const rows_kind *kind, char recipe[RECIPE_BYTES]) {
     const constant constants[] = {
-        {"FROM_DTYPE", kind->from_dtype}, {"TO_DTYPE", kind->to_dtype},
-        {"X_CODES", kind->x_codes},       {"CODE_FORM", kind->code_form},
-        {"HADAMARD", kind->hadamard},     {"GATHERS", kind->gathers},
-        {"SCATTERS", kind->scatters},     {"BLOCK_SCALES", kind->block_scales},
-        {"BY_EXPERT", kind->by_expert},
+        {"FROM_DTYPE", kind->from_dtype},   {"TO_DTYPE", kind->to_dtype},
+        {"X_CODES", kind->x_codes},         {"CODE_FORM", kind->code_form},
+        {"HADAMARD", kind->hadamard},       {"GATHERS", kind->gathers},
+        {"SCATTERS", kind->scatters},       {"BLOCK_SCALES", kind->block_scales},
+        {"BY_EXPERT", kind->by_expert},     {"SCALES_FIRST", kind->scales_first},
+        {"SCALES_LAST", kind->scales_last},
     };
     text r = start_recipe(t, constants, COUNT_OF(constants), recipe);
     append(&r, "#include \"cuda/kernels/rows.cu\"\n");

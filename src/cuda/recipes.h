@@ -10,7 +10,7 @@
 /* What is fixed when the activation pass is compiled. */
 typedef struct rows_kind {
     int from_dtype, to_dtype, x_codes, code_form, hadamard;
-    bool gathers, scatters, block_scales, by_expert;
+    bool gathers, scatters, scales_first, scales_last, block_scales, by_expert;
 } rows_kind;
 
 void product_recipe(const target *t, const problem *whole, const geometry *g,

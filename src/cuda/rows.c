@@ -17,7 +17,7 @@ nmm_status load_rows_kernel(nmm_context *context, const rows_kind *kind, int64_t
     rows_recipe(t, kind, recipe);
     TRY(load_function(context, recipe, "rows", rotates_row ? MAX_SHARED_ROW_BYTES : 0,
                       &k->function));
-    if (rotates_row || kind->gathers || kind->scatters) return NMM_OK;
+    if (rotates_row || kind->gathers || kind->scatters || kind->scales_last) return NMM_OK;
     static const char *const names[HELD_KERNELS] = {"held_rows", "held_words", "held_elements"};
     for (int i = 0; i < HELD_KERNELS; i++)
         TRY(load_function(context, recipe, names[i], 0, &k->held[i]));
@@ -85,6 +85,8 @@ nmm_status load_rows_job(nmm_context *context, const rows_job *job, rows_kernel 
                       .hadamard = job->hadamard,
                       .gathers = job->gather != NULL,
                       .scatters = job->scatter != NULL,
+                      .scales_first = job->first_factors != NULL,
+                      .scales_last = job->last_factors != NULL,
                       .block_scales = job->scales.cols > 1};
     return load_rows_kernel(context, &kind, job->from.cols, k);
 }

@@ -88,6 +88,10 @@ static nmm_status check_suffixes(const nmm_format *f, const family *kind) {
     if (f->has_x_scale && (!kind->x_codes || kind->x_group))
         return REFUSE("x_scale: %s does not quantize activations by rows, so it takes none",
                       kind->name);
+    if (f->has_smoothing && !kind->x_codes)
+        return REFUSE("smoothing: %s does not quantize activations, so it takes none", kind->name);
+    if (f->has_smoothing && f->has_perm)
+        return REFUSE("smoothing: a weight takes that or a permutation, not both");
     return NMM_OK;
 }
 
@@ -122,8 +126,9 @@ static void place_sections(const nmm_format *f, layout *l) {
         l->row_scales_at + (l->has_row_scales ? rows * dtype_bits(l->row_scale_dtype) / 8 : 0);
     l->table_at = l->max_scale_exponents_at + (has_max_scale_exponents(l) ? rows : 0);
     l->x_scale_at = l->table_at + 4 * (int64_t)l->table_floats;
-    l->perm_at = l->x_scale_at + (f->has_x_scale ? NMM_ALIGNMENT : 0);
-    l->bytes = l->perm_at + (f->has_perm ? round_up(4 * f->k, NMM_ALIGNMENT) : 0);
+    l->by_column_at = l->x_scale_at + (f->has_x_scale ? NMM_ALIGNMENT : 0);
+    int64_t words = f->has_perm ? f->k : f->has_smoothing ? round_up(f->k, 8) : 0; /* as read */
+    l->bytes = l->by_column_at + round_up(4 * words, NMM_ALIGNMENT);
 }
 
 nmm_status format_layout(const nmm_format *format, layout *l) {
@@ -170,7 +175,8 @@ bool formats_equal(const nmm_format *a, const nmm_format *b) {
     return a->n == b->n && a->k == b->k && a->family == b->family && a->experts == b->experts &&
            a->scale_dtype == b->scale_dtype && a->group == b->group &&
            !a->has_zeros == !b->has_zeros && a->hadamard == b->hadamard &&
-           !a->has_perm == !b->has_perm && !a->has_x_scale == !b->has_x_scale;
+           !a->has_perm == !b->has_perm && !a->has_x_scale == !b->has_x_scale &&
+           !a->has_smoothing == !b->has_smoothing;
 }
 
 static nmm_array shape_if(bool used, nmm_dtype dtype, int64_t rows, int64_t cols) {
@@ -189,6 +195,7 @@ nmm_plain plain_shapes(const nmm_format *format, const layout *l) {
         .perm = shape_if(format->has_perm, NMM_I32, 1, l->k),
         .x_scale = shape_if(format->has_x_scale, NMM_F32, 1, 1),
         .row_scales = shape_if(has_two_scales(l), NMM_F32, l->n, 1),
+        .smoothing = shape_if(format->has_smoothing, NMM_F32, 1, l->k),
     };
 }
 

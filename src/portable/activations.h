@@ -13,21 +13,21 @@ typedef struct routing {
     int experts;
 } routing;
 
-/* Each row of `from` is gathered, rotated and quantized into `to`; each step is optional.
+/* Each row of `from` is gathered or smoothed, rotated and quantized into `to`, all optionally.
  *
  * The rotation is the butterflies (a, b) -> (a + b, a - b) at distances 1, 2, 4, ... in that order,
  * then a product with hadamard_factor(), all in fp32. */
 typedef struct rows_job {
-    view from;                /* floating point; on a GPU, codes too */
-    view to;                  /* floating point, or codes */
-    view scales;              /* with codes: fp32 [rows, 1 or ceil(cols / X_SCALE_COLS)] */
-    const int32_t *gather;    /* first, x'[j] = x[gather[j]] */
-    const int32_t *scatter;   /* last, to[scatter[j]] = x'[j]; floating point only */
+    view from;              /* floating point; on a GPU, codes too */
+    view to;                /* floating point, or codes */
+    view scales;            /* with codes: fp32 [rows, 1 or ceil(cols / X_SCALE_COLS)] */
+    const int32_t *gather;  /* first, x'[j] = x[gather[j]] */
+    const int32_t *scatter; /* last, to[scatter[j]] = x'[j]; floating point only */
+    const float *first_factors, *last_factors; /* of each column, before and after the rotation */
     const float *fixed_scale; /* replaces the scale that the row's values would get */
     int hadamard;             /* 0 for none */
     int x_codes;              /* 0, or the dtype to quantize to; int4 may be written as int8 */
-    routing
-        routing; /* on a GPU, `gather` and `fixed_scale` may be those of a stack's first expert */
+    routing routing; /* on a GPU, the arrays above may be those of a stack's first expert */
 } rows_job;
 
 PORTABLE float hadamard_factor(int size) { return 1.0F / sqrtf((float)size); }

@@ -44,7 +44,8 @@ typedef struct layout {
     int64_t row_blocks, col_blocks;
     int64_t groups; /* scales in a row of the plain form */
     /* Byte offsets. Row scales cover whole blocks of rows, and keep their dtype. */
-    int64_t row_scales_at, max_scale_exponents_at, table_at, x_scale_at, perm_at, bytes;
+    int64_t row_scales_at, max_scale_exponents_at, table_at, x_scale_at;
+    int64_t by_column_at, bytes; /* a word for each column: the permutation, or the smoothing */
     int bits, values, order;
     int table_floats; /* 0 without a table */
     int is_e2m1;      /* the table holds that type, so a quantizer rounds as floating point does */

@@ -188,7 +188,7 @@ static bool agrees(const referee *self, const view *got) {
 problem probed_problem(const problem *p) {
     problem probed = *p;
     probed.aligned_x = dense_rows_are_aligned(p->x_dtype, p->format.k);
-    probed.format.has_x_scale = 0;
+    probed.format.has_x_scale = probed.format.has_smoothing = 0;
     (void)format_layout(&probed.format, &probed.layout);
     return probed;
 }

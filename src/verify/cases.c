@@ -43,6 +43,7 @@ product_case draw_case(generator *g, const trial *t, shape size) {
     c.shape.k = format.k;
     const family *f = family_of(format.family);
     c.stored_x_scale = f->x_codes && !f->x_group && random_below(g, 3) == 0;
+    c.smoothing = f->x_codes && !c.perm && random_below(g, 4) == 0;
     return c;
 }
 

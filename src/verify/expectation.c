@@ -39,7 +39,7 @@ static factor x_factor(const ref_product *p, int64_t row, float *values) {
     int64_t k = w->format.k, span = w->x_scale_span;
     float *scales = temporary((size_t)(k / span + 1), sizeof *scales);
     if (is_floating(p->x.dtype)) {
-        ref_change_basis(w, &p->x, row, values);
+        ref_change_basis(w, ROW_OF_X, &p->x, row, values);
         if (w->x_codes) ref_quantize_activations(w, values, scales);
     } else {
         for (int64_t col = 0; col < k; col++) values[col] = get_element(&p->x, row, col);

@@ -105,6 +105,8 @@ ref_weight random_weight(generator *g, const nmm_format *format, value_style sty
     if (format->has_zeros) fill_integers(g, &w.plain.zeros, 0, levels);
     if (w.plain.table.data) fill_table(g, &w, style);
     if (format->has_perm) shuffle(g, w.plain.perm.data, format->k);
+    for (int64_t col = 0; col < format->k && format->has_smoothing; col++)
+        set_element(&w.plain.smoothing, 0, col, (float)(100 + random_below(g, 901)) / 1000);
     if (format->has_x_scale) fill_scales(g, &w.plain.x_scale, typical_x_scale(w.x_codes), style);
     return w;
 }

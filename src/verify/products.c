@@ -17,7 +17,10 @@ static void describe(const trial *t, const product_case *c, const problem *p,
         if (operand_rules[role].occasion != IF_SCALED_BY_ROWS)
             append(&words, " %s", dtype_name(c->dtypes[role]));
     }
-    append(&words, "%s%s%s%s", styles[c->style], c->perm ? ", perm" : "",
+    append(&words, "%s%s%s%s", styles[c->style],
+           c->perm        ? ", perm"
+           : c->smoothing ? ", smoothing"
+                          : "",
            c->stored_x_scale ? ", stored x_scale" : "", c->odd_rows ? ", zero and NaN rows" : "");
     if (p->format.experts) append(&words, ", %d experts", p->format.experts);
     append_operation(&words, p->operation);
@@ -38,7 +41,8 @@ static bool nothing_rounds(const ref_product *p, value_style style) {
     if (style != SMALL_INTEGERS) return style == IDENTITY_X;
     if (has_fixed_table(format) && p->weight->kind != CODES_E2M1) return false;
     if (!is_floating(p->x.dtype)) return true;
-    return !format->hadamard && (!p->weight->x_codes || format->has_x_scale);
+    return !format->hadamard && !format->has_smoothing &&
+           (!p->weight->x_codes || format->has_x_scale);
 }
 
 static ref_product make_product(const problem *checked, const product_case *c, const ref_weight *w,
@@ -90,6 +94,7 @@ nmm_status test_product(test_fixture *f, const trial *t, const product_case *c,
     wanted.format.scale_dtype = t->scale_dtype;
     wanted.format.experts = c->shape.experts ? (int32_t)c->shape.experts : t->experts;
     wanted.format.has_perm = c->perm;
+    wanted.format.has_smoothing = c->smoothing;
     wanted.format.has_x_scale = c->stored_x_scale;
     nmm_plan_options options = {.config = t->config.name, .flags = t->flags};
     problem checked;

@@ -44,8 +44,10 @@ nmm_array ref_bit_stream(const ref_weight *w);
 
 /* Rotates each block of `size` values; 0 leaves them alone. It is its own inverse. */
 void ref_rotate(float *values, int64_t count, int size);
-/* Reads a row of X or of a dense weight, gathered and rotated. */
-void ref_change_basis(const ref_weight *w, const nmm_array *from, int64_t row, float *values);
+/* Reads a row of X or of a dense weight, gathered or smoothed, and rotated. */
+typedef enum ref_side { ROW_OF_X, ROW_OF_W } ref_side;
+void ref_change_basis(const ref_weight *w, ref_side side, const nmm_array *from, int64_t row,
+                      float *values);
 /* Replaces a row's values by those of their codes, and writes a scale for each x_scale_span. */
 void ref_quantize_activations(const ref_weight *w, float *values, float *scales);
 

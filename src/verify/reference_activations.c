@@ -22,10 +22,15 @@ void ref_rotate(float *values, int64_t count, int size) {
     for (int64_t i = 0; i < count; i++) values[i] *= norm;
 }
 
-void ref_change_basis(const ref_weight *w, const nmm_array *from, int64_t row, float *values) {
+void ref_change_basis(const ref_weight *w, ref_side side, const nmm_array *from, int64_t row,
+                      float *values) {
     const int32_t *perm = w->plain.perm.data;
     for (int64_t col = 0; col < w->format.k; col++)
         values[col] = get_element(from, row, perm ? perm[col] : col);
+    for (int64_t col = 0; col < w->format.k && w->format.has_smoothing; col++) {
+        float factor = get_element(&w->plain.smoothing, 0, col);
+        values[col] *= side == ROW_OF_X ? factor : 1 / factor;
+    }
     ref_rotate(values, w->format.k, w->format.hadamard);
 }
 

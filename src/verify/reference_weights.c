@@ -51,6 +51,7 @@ ref_weight ref_new_weight(const nmm_format *format) {
     if (w.kind == CODES_TABLE) w.plain.table = new_array(NMM_F32, 1, levels);
     if (w.kind == CODES_PAIRS) w.plain.table = new_array(NMM_F32, levels * levels, 2);
     if (format->has_perm) w.plain.perm = new_array(NMM_I32, 1, k);
+    if (format->has_smoothing) w.plain.smoothing = new_array(NMM_F32, 1, k);
     if (format->has_x_scale) w.plain.x_scale = new_array(NMM_F32, 1, 1);
     return w;
 }
@@ -221,7 +222,8 @@ static void choose_codes(const ref_weight *w, const float *values, int64_t row) 
 void ref_quantize(const ref_weight *w, const nmm_array *dense) {
     int64_t n = w->format.n, k = w->format.k;
     float *values = temporary((size_t)(n * k), sizeof *values);
-    for (int64_t row = 0; row < n; row++) ref_change_basis(w, dense, row, values + row * k);
+    for (int64_t row = 0; row < n; row++)
+        ref_change_basis(w, ROW_OF_W, dense, row, values + row * k);
     for (int64_t row = 0; row < w->plain.row_scales.rows; row++)
         choose_row_scale(w, values + row * k, row);
     for (int64_t band = 0; band < w->plain.scales.rows; band++)
@@ -239,6 +241,8 @@ void ref_dequantize(const ref_weight *w, const nmm_array *dense) {
         for (int64_t col = 0; col < k; col++)
             values[col] = values[col] * ref_scale(w, row, col) * ref_row_scale(w, row);
         ref_rotate(values, k, w->format.hadamard);
+        for (int64_t col = 0; col < k && w->format.has_smoothing; col++)
+            values[col] *= get_element(&w->plain.smoothing, 0, col);
         for (int64_t col = 0; col < k; col++)
             set_element(dense, row, perm ? perm[col] : col, values[col]);
     }

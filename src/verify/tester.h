@@ -29,7 +29,7 @@ typedef struct product_case {
     value_style style;
     placement x_place, y_place, others_place;
     nmm_dtype dtypes[ROLES]; /* as for random_operands() */
-    bool perm, stored_x_scale;
+    bool perm, smoothing, stored_x_scale;
     bool odd_rows; /* row 1 of X is zero, and every third row from 2 is not finite */
 } product_case;
 

@@ -45,6 +45,7 @@ static nmm_plain each_member(weight_test *t, const nmm_plain *host,
                        .perm = place(t, &host->perm),
                        .x_scale = place(t, &host->x_scale),
                        .row_scales = place(t, &host->row_scales),
+                       .smoothing = place(t, &host->smoothing),
                        .byte_codes = host->byte_codes};
 }
 
@@ -62,6 +63,7 @@ static nmm_status expect_unpacks_to(weight_test *t, const nmm_weight *weight,
                    {"table", &got.table, &expected->table},
                    {"perm", &got.perm, &expected->perm},
                    {"x_scale", &got.x_scale, &expected->x_scale},
+                   {"smoothing", &got.smoothing, &expected->smoothing},
                    {"row_scales", &got.row_scales, &expected->row_scales}};
     for (int i = 0; i < COUNT_OF(members); i++) {
         char what[NMM_NAME_BYTES];
@@ -89,6 +91,7 @@ static nmm_status quantize_placed(weight_test *t, nmm_quantize_options options, 
     options.table = input(t, &options.table);
     options.perm = input(t, &options.perm);
     options.x_scale = input(t, &options.x_scale);
+    options.smoothing = input(t, &options.smoothing);
     options.importance = input(t, &options.importance);
     nmm_array dense = input(t, &t->dense);
     *packed = room_for_weight(t);
@@ -99,8 +102,10 @@ static nmm_status quantize_placed(weight_test *t, nmm_quantize_options options, 
 
 static nmm_quantize_options host_options(const weight_test *t) {
     nmm_plain plain = callers_plain(&t->w);
-    return (nmm_quantize_options){
-        .table = plain.table, .perm = plain.perm, .x_scale = plain.x_scale};
+    return (nmm_quantize_options){.table = plain.table,
+                                  .perm = plain.perm,
+                                  .x_scale = plain.x_scale,
+                                  .smoothing = plain.smoothing};
 }
 
 static nmm_status test_quantize(weight_test *t) {
@@ -171,7 +176,7 @@ static nmm_status test_activations(weight_test *t, nmm_dtype code_dtype) {
     nmm_array scales = new_array(NMM_F32, m, ceil_div(k, t->w.x_scale_span));
     float *values = temporary((size_t)k, sizeof *values);
     for (int64_t row = 0; row < m; row++) {
-        ref_change_basis(&t->w, &x, row, values);
+        ref_change_basis(&t->w, ROW_OF_X, &x, row, values);
         ref_quantize_activations(&t->w, values, (float *)scales.data + row * scales.cols);
         for (int64_t col = 0; col < k; col++) set_element(&codes, row, col, values[col]);
     }
@@ -251,17 +256,23 @@ nmm_status test_weight_operations(test_fixture *f, const trial *t, int index,
     test.input_place = index ? c.x_place : CONTIGUOUS;
     test.output_place = index ? c.y_place : CONTIGUOUS;
     nmm_dtype dense_dtype = (nmm_dtype)(NMM_F32 + (t->seed + (uint64_t)index) % 3);
+    c.perm = index == 1;
+    c.smoothing = c.smoothing && !c.perm;
     snprintf(label, LABEL_BYTES,
              "%s weight %" PRId64 "x%" PRId64 ": dense %s, scales %s, inputs %s, outputs %s%s%s",
              t->scheme, c.shape.n, c.shape.k, dtype_name(dense_dtype), dtype_name(t->scale_dtype),
              placement_names[test.input_place], placement_names[test.output_place],
-             index == 1 ? ", perm" : "", c.stored_x_scale ? ", stored x_scale" : "");
+             c.perm        ? ", perm"
+             : c.smoothing ? ", smoothing"
+                           : "",
+             c.stored_x_scale ? ", stored x_scale" : "");
     nmm_format format;
     /* A long rotation gets few rows. */
     int64_t n = c.shape.k > 2048 ? smaller(c.shape.n, 9) : c.shape.n;
     TRY(nmm_format_parse(t->scheme, n, c.shape.k, NMM_F32, &format));
     format.scale_dtype = t->scale_dtype;
-    format.has_perm = index == 1;
+    format.has_perm = c.perm;
+    format.has_smoothing = c.smoothing;
     format.has_x_scale = c.stored_x_scale;
     test.w = random_weight(&test.random, &format, ANY_VALUES);
     test.dense = awkward_dense(&test.random, dense_dtype, format.n, format.k);

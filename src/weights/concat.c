@@ -18,9 +18,10 @@ static nmm_status check_parts(nmm_context *context, const nmm_weight *parts, int
         nmm_format format = parts[i].format;
         format.n = whole->n;
         if (!formats_equal(&format, &joined->format))
-            return REFUSE("%s: its scheme, K, scale dtype, perm and x_scale must be those of the "
-                          "joined weight",
-                          name);
+            return REFUSE(
+                "%s: its scheme, K, scale dtype, smoothing, perm and x_scale must be those "
+                "of the joined weight",
+                name);
         if (i + 1 < count && l.n % l.scale_rows)
             return REFUSE("%s: its N is %" PRId64 "; its scales need a multiple of %d to be joined",
                           name, l.n, l.scale_rows);
@@ -56,8 +57,8 @@ static nmm_status concat(scratch *s, const nmm_weight *parts, int64_t count,
         TRY(nmm_copy(s->context, i ? other : first, unpack.packed + l.table_at, trailer_bytes,
                      s->stream));
         if (i && memcmp(first, other, trailer_bytes) != 0)
-            return REFUSE("parts[%" PRId64 "]: its table, perm and x_scale must be those of "
-                          "parts[0]",
+            return REFUSE("parts[%" PRId64 "]: its smoothing, table, perm and x_scale must be "
+                          "those of parts[0]",
                           i);
         unpack.codes = from_row(pack.codes, row);
         unpack.scales = from_row(pack.scales, scale_row(&l, row));

@@ -43,12 +43,16 @@ static nmm_status pack_unchecked(const scratch *s, const nmm_plain *plain, const
                                  const weight_job *job) {
     const layout *l = &job->layout;
     nmm_plain shapes = plain_shapes(format, l);
-    view table, x_scale, perm;
+    view table, x_scale, absent;
     if (format->has_perm)
         return REFUSE("unchecked: the format has a permutation, which must be checked");
+    if (format->has_smoothing)
+        return REFUSE("unchecked: the format has smoothing, which must be checked");
     TRY(check_member(s->context, "table", &plain->table, &shapes.table, false, &table));
     TRY(check_member(s->context, "x_scale", &plain->x_scale, &shapes.x_scale, false, &x_scale));
-    TRY(check_member(s->context, "perm", &plain->perm, &shapes.perm, false, &perm));
+    TRY(check_member(s->context, "perm", &plain->perm, &shapes.perm, false, &absent));
+    TRY(check_member(s->context, "smoothing", &plain->smoothing, &shapes.smoothing, false,
+                     &absent));
     const float *built_in = family_of(format->family)->table;
     if (built_in) table = dense_view((void *)built_in, NMM_F32, 1, l->table_floats);
     TRY(run_job(s, job));
@@ -58,7 +62,7 @@ static nmm_status pack_unchecked(const scratch *s, const nmm_plain *plain, const
     }
     if (!x_scale.data) return NMM_OK;
     view to = dense_view(job->packed + l->x_scale_at, NMM_F32, 1, 1);
-    size_t padded = (size_t)(l->perm_at - l->x_scale_at);
+    size_t padded = (size_t)(l->by_column_at - l->x_scale_at);
     TRY(s->context->backend->fill(s->context, to.data, 0, padded, s->stream));
     return copy_view(s->context, &to, &x_scale, s->stream);
 }
@@ -100,7 +104,8 @@ nmm_status nmm_unpack(nmm_context *context, const nmm_weight *weight, const nmm_
         int64_t at;
     } members[] = {{"table", &plain->table, &shapes.table, l.table_at},
                    {"x_scale", &plain->x_scale, &shapes.x_scale, l.x_scale_at},
-                   {"perm", &plain->perm, &shapes.perm, l.perm_at}};
+                   {"perm", &plain->perm, &shapes.perm, l.by_column_at},
+                   {"smoothing", &plain->smoothing, &shapes.smoothing, l.by_column_at}};
     view to[COUNT_OF(members)], packed = packed_view(job.packed, &l);
     for (int i = 0; i < COUNT_OF(members); i++) {
         const char *name = members[i].name;

@@ -42,8 +42,23 @@ static nmm_status read_importance(scratch *s, const nmm_format *format, const nm
     if (largest == 0) return REFUSE("importance: it is all zeros; some column must matter");
     for (int64_t j = 0; j < k; j++)
         in_basis[j] = original[q->trailer.perm ? q->trailer.perm[j] : j] / largest;
+    for (int64_t j = 0; j < k && q->trailer.smoothing; j++)
+        in_basis[j] *= q->trailer.smoothing[j] * q->trailer.smoothing[j];
     if (format->hadamard) average_blocks(in_basis, k, format->hadamard);
     q->importance = in_basis;
+    return NMM_OK;
+}
+
+/* W is divided by what X is multiplied by. The reciprocals are padded to whole octets. */
+static nmm_status upload_reciprocals(scratch *s, int64_t k, quantizer *q) {
+    size_t bytes = (size_t)round_up(k, 8) * sizeof(float);
+    void *memory;
+    TRY(scratch_host(s, bytes, &memory));
+    float *reciprocals = memory;
+    for (int64_t j = 0; j < k; j++) reciprocals[j] = 1 / q->trailer.smoothing[j];
+    const void *uploaded;
+    TRY(scratch_upload(s, reciprocals, bytes, &uploaded));
+    q->to_basis.first_factors = uploaded;
     return NMM_OK;
 }
 
@@ -58,7 +73,8 @@ nmm_status read_quantizer(scratch *s, const nmm_format *format, const layout *l,
     TRY(check_array(s->context, dense, rule, &q->dense));
     if (has_table && plain_shapes(format, l).table.dtype && !options->table.data)
         return REFUSE("table is missing: a lut scheme needs one, such as fit_table makes");
-    nmm_plain given = {.perm = options->perm, .x_scale = options->x_scale};
+    nmm_plain given = {
+        .perm = options->perm, .x_scale = options->x_scale, .smoothing = options->smoothing};
     layout read = *l;
     if (has_table) given.table = options->table;
     else read.table_floats = 0;
@@ -69,19 +85,21 @@ nmm_status read_quantizer(scratch *s, const nmm_format *format, const layout *l,
         return REFUSE("table: its largest magnitude is %g; to quantize, it must be at least %.2g",
                       (double)q->trailer.table_magnitude, (double)LEAST_TABLE_MAGNITUDE);
     if (options->importance.data) TRY(read_importance(s, format, &options->importance, q));
+    if (format->has_smoothing) return upload_reciprocals(s, l->k, q);
     if (!q->trailer.size) return NMM_OK;
     const void *uploaded;
     TRY(scratch_upload(s, q->trailer.bytes, q->trailer.size, &uploaded));
     q->device_table = uploaded;
     if (format->has_perm)
-        q->to_basis.gather = (const int32_t *)uploaded + (l->perm_at - l->table_at) / 4;
+        q->to_basis.gather = (const int32_t *)uploaded + (l->by_column_at - l->table_at) / 4;
     return NMM_OK;
 }
 
 /* Gives a change of basis the fp32 rows that it works through, if it changes anything. */
 static nmm_status borrow_slab(scratch *s, const layout *l, const rows_job *basis, view *slab) {
     *slab = (view){0};
-    if (!basis->gather && !basis->scatter && !basis->hadamard) return NMM_OK;
+    bool smooths = basis->first_factors || basis->last_factors;
+    if (!basis->gather && !basis->scatter && !basis->hadamard && !smooths) return NMM_OK;
     int64_t rows = smaller(l->n, round_up(ceil_div(SLAB_FLOATS, l->k), SCALE_BLOCK));
     return scratch_view(s, NMM_F32, rows, l->k, slab);
 }
@@ -151,8 +169,9 @@ static nmm_status quantize(scratch *s, const nmm_array *dense, const nmm_quantiz
     job.table_magnitude = q.trailer.table_magnitude;
     job.table_ascends = find_borders(&l, &q.trailer, job.borders);
     job.search = q.search;
-    /* Rotated weights may well lie beyond the range of the dense ones. */
-    job.restored_dtype = weight->format.hadamard ? DTYPE_F32 : q.dense.dtype;
+    /* Rotated or smoothed weights may well lie beyond the range of the dense ones. */
+    job.restored_dtype =
+        weight->format.hadamard || weight->format.has_smoothing ? DTYPE_F32 : q.dense.dtype;
     const void *importance = NULL;
     if (q.importance)
         TRY(scratch_upload(s, q.importance, (size_t)l.k * sizeof(float), &importance));
@@ -187,7 +206,8 @@ static nmm_status dequantize(scratch *s, const nmm_weight *weight, const nmm_arr
     TRY(check_apart("dense", &job.dense, "weight", &packed));
     /* The rotation is its own inverse. */
     rows_job steps = activation_steps(&weight->format, &l, weight->data);
-    rows_job from_basis = {.scatter = steps.gather, .hadamard = steps.hadamard};
+    rows_job from_basis = {
+        .scatter = steps.gather, .last_factors = steps.first_factors, .hadamard = steps.hadamard};
     TRY(borrow_slab(s, &l, &from_basis, &slab));
     return run_in_basis(s, job, from_basis, slab);
 }

@@ -52,6 +52,16 @@ static nmm_status check_perm(scratch *s, const int32_t *perm, int64_t k) {
     return NMM_OK;
 }
 
+/* No factor can make an X overflow. Its scale is found afterwards, so only their ratios count. */
+static nmm_status check_smoothing(const float *factors, int64_t k) {
+    for (int64_t j = 0; j < k; j++) {
+        if (!(factors[j] >= 0x1p-16F && factors[j] <= 1))
+            return REFUSE("smoothing: element %" PRId64 " is %g; it must be from 2^-16 to 1", j,
+                          (double)factors[j]);
+    }
+    return NMM_OK;
+}
+
 nmm_status read_trailer(scratch *s, const nmm_format *format, const layout *l,
                         const nmm_plain *given, trailer *t) {
     void *memory;
@@ -60,17 +70,21 @@ nmm_status read_trailer(scratch *s, const nmm_format *format, const layout *l,
     t->bytes = memory;
     t->table = memory;
     float *x_scale = (float *)(t->bytes + (l->x_scale_at - l->table_at));
-    if (format->has_perm) t->perm = (int32_t *)(t->bytes + (l->perm_at - l->table_at));
+    void *by_column = t->bytes + (l->by_column_at - l->table_at);
+    if (format->has_perm) t->perm = by_column;
+    if (format->has_smoothing) t->smoothing = by_column;
 
     nmm_plain shapes = plain_shapes(format, l);
     TRY(fetch_member(s, "table", &given->table, &shapes.table, t->table));
     TRY(fetch_member(s, "x_scale", &given->x_scale, &shapes.x_scale, x_scale));
     TRY(fetch_member(s, "perm", &given->perm, &shapes.perm, t->perm));
+    TRY(fetch_member(s, "smoothing", &given->smoothing, &shapes.smoothing, t->smoothing));
     const float *built_in = family_of(format->family)->table;
     if (built_in) memcpy(t->table, built_in, (size_t)l->table_floats * sizeof(float));
     TRY(check_table(l, t));
     if (format->has_x_scale && !(is_finite(*x_scale) && *x_scale > 0))
         return REFUSE("x_scale: it is %g; it must be finite and above zero", (double)*x_scale);
+    if (t->smoothing) return check_smoothing(t->smoothing, l->k);
     return t->perm ? check_perm(s, t->perm, l->k) : NMM_OK;
 }
 

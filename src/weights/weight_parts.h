@@ -9,16 +9,17 @@
 nmm_status check_member(nmm_context *context, const char *name, const nmm_array *given,
                         const nmm_array *shape, bool output, view *v);
 
-/* The table, x_scale and perm: the last bytes of a packed weight, checked and on the host. */
+/* The last bytes of a packed weight, checked and on the host: table, x_scale, perm, smoothing. */
 typedef struct trailer {
     uint8_t *bytes;
     size_t size;
     float *table;
-    int32_t *perm; /* NULL without one */
+    int32_t *perm;    /* NULL without one */
+    float *smoothing; /* likewise */
     float table_magnitude;
 } trailer;
 
-/* Reads those three members of `given`. */
+/* Reads those members of `given`. */
 nmm_status read_trailer(scratch *s, const nmm_format *format, const layout *l,
                         const nmm_plain *given, trailer *t);
 

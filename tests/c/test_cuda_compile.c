@@ -60,6 +60,7 @@ static problem problem_for(const example *e) {
     given.format.scale_dtype = e->scales;
     given.format.experts = e->experts;
     given.format.has_perm = e->experts != 0;
+    given.format.has_smoothing = !strncmp(e->scheme, "w4a4", 4) && e->x != NMM_I4;
     problem p;
     assert_ok(check_problem(&given, &(nmm_plan_options){.flags = e->flags}, &p));
     return p;

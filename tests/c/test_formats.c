@@ -79,7 +79,7 @@ TEST(bad_formats_are_refused) {
     assert_refused(nmm_format_describe(&format, &info), "x_scale", "takes none");
     format.family = (nmm_family)99;
     assert_refused(nmm_format_describe(&format, &info), "format", "family 99");
-    format.reserved[11] = 1;
+    format.reserved[COUNT_OF(format.reserved) - 1] = 1;
     assert_refused(nmm_format_describe(&format, &info), "format", "reserved");
 }
 

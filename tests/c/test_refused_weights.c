@@ -16,8 +16,8 @@ static void assert_still_empty(const nmm_weight *w) {
 
 static nmm_status pack(const ref_weight *w) {
     nmm_plain plain = callers_plain(w);
-    nmm_array *members[] = {&plain.codes, &plain.scales, &plain.zeros,
-                            &plain.table, &plain.perm,   &plain.x_scale};
+    nmm_array *members[] = {&plain.codes, &plain.scales,  &plain.zeros,    &plain.table,
+                            &plain.perm,  &plain.x_scale, &plain.smoothing};
     for (int i = 0; i < COUNT_OF(members); i++) *members[i] = on_device(*members[i]);
     nmm_weight weight = empty_weight(w->format);
     nmm_status status = nmm_pack(under_test.device, &plain, &weight, NULL);
@@ -58,6 +58,10 @@ TEST(packing_values_out_of_range) {
     assert_pack_refused(all, fill(&w.plain.perm, 3), "perm", "must occur once");
     assert_pack_refused(all, set_element(&w.plain.perm, 0, 9, K), "perm", "element 9 is 64");
     assert_pack_refused(all, fill(&w.plain.x_scale, 0), "x_scale", "above zero");
+    nmm_format smooth = format_of("w4a4", N, K);
+    smooth.has_smoothing = 1;
+    assert_pack_refused(smooth, set_element(&w.plain.smoothing, 0, 7, 2), "smoothing", "7 is 2");
+    assert_pack_refused(smooth, fill(&w.plain.smoothing, NAN), "smoothing", "from 2^-16 to 1");
 }
 
 static nmm_array filled(nmm_dtype dtype, int64_t rows, int64_t cols, float value) {

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibblemm._format import Format
+from nibblemm._format import OF_X, Format
 from nibblemm._weight import Weight
 from nibblemm.checkpoints._parts import ceil_div, scheme_group
 from nibblemm.checkpoints.compressed_tensors import FAMILIES
@@ -32,7 +32,7 @@ def describe(fmt: Format) -> dict[str, Any]:
     family = fmt.scheme.partition("-")[0]
     if family == "nvfp4":
         raise ValueError("compressed-tensors' nvfp4 has one scale a tensor, and ours has one a row")
-    if family not in _KINDS or fmt.hadamard or fmt.members.keys() & {"perm", "x_scale"}:
+    if family not in _KINDS or fmt.hadamard or fmt.members.keys() & set(OF_X):
         raise ValueError(
             f"compressed-tensors has no {fmt.scheme}. It has the integer and FP8 schemes, without "
             "-hN, and mxfp4"

@@ -52,6 +52,7 @@ def take_columns(w: Weight, rank: int, ranks: int) -> tuple[Weight, Tensor | Non
     plain["codes"] = plain["codes"][:, part]
     for name in plain.keys() & {"scales", "zeros"} if group else ():
         plain[name] = plain[name][:, part.start // group : -(-part.stop // group)]
+    plain |= {name: plain[name][part] for name in plain.keys() & {"smoothing"}}
     gathered = None
     if (perm := plain.pop("perm", None)) is not None:
         length = part.stop - part.start

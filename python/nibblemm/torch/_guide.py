@@ -14,6 +14,15 @@ from nibblemm.torch._refit import Refit
 _NOT_FINITE, _NOT_REACHED = "its inputs are not finite", "the samples never reach it"
 
 
+def quantize_under(seen: Seen | None, dense: Tensor, scheme: str, **options: Any) -> Weight:
+    """A rotated 4-bit X is smoothed too, which halves its error. The factors follow from X alone,
+    so that layers which share it can be joined."""
+    if scheme.startswith("w4a4-h"):
+        variances = seen.factored.matrix.diagonal() if seen else torch.ones(dense.shape[1])
+        options["smoothing"] = ((variances.min() / variances) ** 0.25).clamp(2**-16).float()
+    return quantize_matrix(dense, scheme, hessian=seen and seen.factored, **options)
+
+
 class Guide:
     """`seen` gives the inputs of an expert, or of expert 0 for a layer."""
 
@@ -28,12 +37,12 @@ class Guide:
         seen, dense = self.seen(expert), dense.detach()
         if seen is None or not seen.hessian.isfinite().all():
             self.notes[expert] = _NOT_FINITE if seen else _NOT_REACHED
-            return quantize_matrix(dense, scheme, **options)
+            return quantize_under(None, dense, scheme, **options)
         if note := seen.shortfall:
             self.notes[expert] = note
         elif self._refit:
             dense = self._refit.applied(dense)
-        weight = quantize_matrix(dense, scheme, hessian=seen.factored, **options)
+        weight = quantize_under(seen, dense, scheme, **options)
         with torch.autocast(dense.device.type, enabled=False):
             parts = weight.dequantize() - dense.float(), dense.float()
             error, size = (float((part @ seen.hessian * part).sum()) for part in parts)

@@ -60,7 +60,7 @@ def _parameter_bytes(model: nn.Module) -> int:
 
 def _suits_refit(model: nn.Module, tied: list[str], scheme: str) -> bool:
     """Not a weight with several uses, nor an expert, whose tokens change with the routing. Under a
-    4-bit X the drift is mostly noise, and fitting it doubles the error."""
+    4-bit X the drift is mostly noise, and fitting it does harm."""
     is_expert = is_stack(model, tied[0]) or _layers.is_within(tied[0], ["experts"])
     return len(tied) == 1 and not is_expert and not scheme.startswith("w4a4")
 

@@ -24,9 +24,8 @@ from nibblemm.torch._budget import Option, spare_bits, spend, without_slow
 from nibblemm.torch._calibration import observe
 from nibblemm.torch._choice import choose_layers
 from nibblemm.torch._dense import dense_matrix, holder_of, is_stack, key_at, layout_of
-from nibblemm.torch._guide import Guide
+from nibblemm.torch._guide import Guide, quantize_under
 from nibblemm.torch._inputs import spread_over
-from nibblemm.torch._linear import quantize_matrix
 from nibblemm.torch._lockstep import Arguments, Run, in_lockstep
 from nibblemm.torch._samples import Samples, batches_of, call_with, inferring
 from nibblemm.torch._sensitivity import sensitivities
@@ -80,9 +79,7 @@ def _relative_errors(
         dense, x = spread_over(expert(e), _TRIED_ROWS), seen.some_rows.float()
         wanted = x @ dense.float().T
         for scheme in schemes:
-            weight = quantize_matrix(
-                dense, _layers.fitted(scheme, x.shape[1]), hessian=seen.factored
-            )
+            weight = quantize_under(seen, dense, _layers.fitted(scheme, x.shape[1]))
             errors = (linear(x, weight) - wanted).square().sum(1) / wanted.square().sum(1)
             found[scheme].append(float(errors.nan_to_num(0, 0, 0).mean()))
     return {scheme: statistics.fmean(errors) for scheme, errors in found.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nibblemm import _plain, stack
-from nibblemm._format import Format
+from nibblemm._format import OF_X, Format
 from nibblemm._native import PACKED_VERSION
 from nibblemm._quantize import quantize
 from nibblemm._torch.places import FLOAT_DTYPES
@@ -81,7 +81,7 @@ class Storage:
         return Storage(None, dense.contiguous(), dense.dtype, self.layout)
 
     def _quantize(self, fmt: Format, dense: Tensor) -> Weight:
-        kept = _plain.unpack(fmt, self.values, ("scales", "table", "perm", "x_scale"))
+        kept = _plain.unpack(fmt, self.values, ("scales", "table", *OF_X))
         dtype = kept.pop("scales").dtype
         if not fmt.experts:
             return quantize(dense, fmt.scheme, scale_dtype=dtype, **kept)

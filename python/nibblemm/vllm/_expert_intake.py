@@ -117,6 +117,7 @@ class ExpertIntake:
         plain = byte_members(down)
         plain["codes"] = plain["codes"][:, self.share]
         plain |= {name: plain[name][:, first:end] for name in plain.keys() & {"scales", "zeros"}}
+        plain |= {name: plain[name][self.share] for name in plain.keys() & {"smoothing"}}
         channels = plain.pop("perm")[self.share] if "perm" in plain else None
         return Weight.from_codes(scheme=down.scheme, **plain), channels
 

@@ -102,6 +102,6 @@ class Intake:
         parts = weights[:1]
         for weight in weights[1:]:
             parts.append(weight)
-            with suppress(ValueError):  # they differ in a table, a permutation or an x_scale
+            with suppress(ValueError):  # they differ in a table, or in what acts on X
                 parts[-2:] = [concat(parts[-2:])]
         return parts

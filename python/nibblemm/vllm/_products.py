@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nibblemm._dtypes import E4M3, I8
-from nibblemm._format import Format
+from nibblemm._format import OF_X, Format
 from nibblemm._linear import product_flags
 from nibblemm._prepare import prepare
 from nibblemm._product import Product
@@ -23,8 +23,8 @@ def _is_fast(fmt: Format) -> bool:
 
 def _has_plain_row_codes(fmt: Format) -> bool:
     """Whether a row of X is only divided by its largest value, and rounded to 8 bits."""
-    has_more = fmt.hadamard or fmt.scheme == "fp8-b128" or "perm" in fmt.members
-    return fmt.x_code_dtype in (I8, E4M3) and not (has_more or "x_scale" in fmt.members)
+    has_more = fmt.hadamard or fmt.scheme == "fp8-b128" or fmt.members.keys() & set(OF_X)
+    return fmt.x_code_dtype in (I8, E4M3) and not has_more
 
 
 def _row_codes(x: Tensor, code_dtype: int) -> tuple[Tensor, Tensor]:

@@ -43,7 +43,11 @@ static void rotate(float *values, int count, int size) {
         store_words(values + i, (words)((floats)load_words(values + i) * factor));
 }
 
-/* Reads the span from `first` on, gathered and rotated, with zeros up to a whole part. Returns the
+ROUTINE void scale_columns(float *restrict values, const float *restrict factors, int count) {
+    for (int i = 0; i < count; i++) values[i] *= factors[i];
+}
+
+/* Reads the span from `first` on, in the job's basis, with zeros up to a whole part. Returns the
  * count with those zeros. */
 ROUTINE int read_span(const rows_job *job, int64_t row, int64_t first, int span,
                       float *restrict values) {
@@ -57,7 +61,9 @@ ROUTINE int read_span(const rows_job *job, int64_t row, int64_t first, int span,
         read_floats(&from, row, first, count, values);
     }
     memset(values + count, 0, (padded - count) * sizeof *values);
+    if (job->first_factors) scale_columns(values, job->first_factors + first, count);
     if (job->hadamard) rotate(values, padded, job->hadamard);
+    if (job->last_factors) scale_columns(values, job->last_factors + first, count);
     return padded;
 }
 

@@ -132,8 +132,11 @@ REQUIRE(RING_AT % SWIZZLE_ALIGNMENT == 0 && STAGE_BYTES % SWIZZLE_ALIGNMENT == 0
  *   HADAMARD      the size of the rotation; 0 for none
  *   GATHERS       it permutes the columns first
  *   SCATTERS      it permutes them last
- *   BY_EXPERT     a row takes its permutation and its stored scale from its expert of a stack */
-REQUIRE(IS_FLAG(BY_EXPERT));
+ *   SCALES_FIRST  it multiplies each column by a factor, before the rotation
+ *   SCALES_LAST   it does so after the rotation
+ *   BY_EXPERT     a row takes those arrays and its stored scale from its expert of a stack */
+REQUIRE(IS_FLAG(BY_EXPERT) && IS_FLAG(SCALES_FIRST) && IS_FLAG(SCALES_LAST));
+REQUIRE(!(SCALES_FIRST || SCALES_LAST) || (IS_FLOAT(FROM_DTYPE) && !GATHERS && !SCATTERS));
 REQUIRE(IS_FLOAT(FROM_DTYPE) || !(X_CODES || HADAMARD || GATHERS || SCATTERS));
 REQUIRE(!SCATTERS || (IS_FLOAT(TO_DTYPE) && !X_CODES));
 REQUIRE(IS_FLAG(BLOCK_SCALES) && (!BLOCK_SCALES || X_CODES));

@@ -19,6 +19,7 @@ INLINE void read_octet(const rows_job &job, int64_t row, int col, float values[8
     } else {
         load_octet(&job.from, row, col, values);
     }
+    if (SCALES_FIRST) scale_columns(job, job.first_factors, col, values);
     rotate_in_warp(values);
 }
 
@@ -52,6 +53,7 @@ INLINE void octet_in_basis(const rows_job &job, int64_t row, int col, const floa
         read_octet(job, row, col, values);
     }
     normalize(values);
+    if (SCALES_LAST) scale_columns(job, job.last_factors, col, values);
 }
 
 INLINE void quantize_row(const rows_job &job, int64_t row, const float *rotated) {

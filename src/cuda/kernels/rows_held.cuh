@@ -4,7 +4,7 @@
 #pragma once
 #include "cuda/kernels/rows_steps.cuh"
 
-#if !GATHERS && !SCATTERS && HADAMARD <= WARP_COLS
+#if !GATHERS && !SCATTERS && !SCALES_LAST && HADAMARD <= WARP_COLS
 
 #define OCTET_BYTES dtype_bits(FROM_DTYPE)
 #define ELEMENT_BYTES ((OCTET_BYTES + 7) / 8)
@@ -66,6 +66,7 @@ INLINE void hold_rows(const rows_arguments &arguments, int piece) {
     EACH(i, dtype_is_float(FROM_DTYPE) ? HELD_OCTETS : 0) {
         if (held_column(i) >= warps_end) break;
         widen_octet(FROM_DTYPE, &held[i], values[i]);
+        if (SCALES_FIRST) scale_columns(job, job.first_factors, held_column(i), values[i]);
         rotate_in_warp(values[i]);
         normalize(values[i]);
         largest = max(largest, largest_of(values[i]));

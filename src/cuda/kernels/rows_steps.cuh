@@ -5,6 +5,14 @@
 
 #define ROWS_KERNEL(name) extern "C" __global__ void __launch_bounds__(MAX_ROW_THREADS) name
 
+/* The factors are aligned, and padded to whole octets. */
+INLINE void scale_columns(const rows_job &job, const float *factors, int col, float values[8]) {
+    if (col >= job.from.cols) return;
+    octet_bytes octet;
+    EACH(i, 2) move_16_bytes(octet.f32 + 4 * i, factors + col + 4 * i);
+    EACH(i, 8) values[i] *= octet.f32[i];
+}
+
 /* The butterflies that stay inside a warp. */
 INLINE void rotate_in_warp(float values[8]) {
     EACH(stage, 8) {
@@ -78,8 +86,7 @@ INLINE uint32_t own_row(const rows_job &job) {
     return min(blockIdx.x * blockDim.y + threadIdx.y, (uint32_t)job.from.rows - 1);
 }
 
-/* The job with the permutation and the stored scale of the row's expert. The whole warp calls it.
- */
+/* The job with the arrays of the row's expert. The whole warp calls it. */
 INLINE rows_job for_row(rows_job job, int row) {
     const routing &r = job.routing;
     uint32_t found = 0;
@@ -90,6 +97,7 @@ INLINE rows_job for_row(rows_job job, int row) {
     }
     int64_t words = found ? (first + __ffs(found) - 1) * r.expert_bytes / 4 : 0;
     if (GATHERS) job.gather += words;
+    if (SCALES_FIRST) job.first_factors += words;
     if (job.fixed_scale) job.fixed_scale += words;
     return job;
 }
