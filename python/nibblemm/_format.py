@@ -12,6 +12,8 @@ MEMBERS = ("codes", "scales", "zeros", "table", "perm", "x_scale", "row_scales",
 """The arrays of the plain form, in nmm_plain's order."""
 OF_X = ("perm", "x_scale", "smoothing")
 """Those that act on X. The scheme does not tell whether a weight has them."""
+SCALE_BLOCK = 128
+"""The side of fp8-b128's squares."""
 
 
 class Member(NamedTuple):

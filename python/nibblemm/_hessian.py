@@ -1,5 +1,6 @@
 """The Hessian XᵀX of a layer's squared error, made fit for rounding. NumPy and torch both serve."""
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ from nibblemm._places import place_of
 _DAMPING, _FLOOR = 0.05, 0.01
 """Of each column's own variance, and of the median one. GPTQ damps by the mean, which a few huge
 columns can raise until it drowns all the others."""
-_JITTER, _LEAST_PIVOT = 1e-4, 3e-3
-"""A column that the others explain but for the second share of its variance adds nothing."""
+_JITTERS, _LEAST_PIVOT = (1e-4, 1e-3, 1e-2), 30
+"""Sums in fp32 leave a singular matrix slightly indefinite, so it gets the first jitter that mends
+that. A column whose pivot is then under so many jitters adds nothing to the others."""
 
 
 def library_of(array: Array) -> Any:
@@ -40,14 +42,6 @@ def in_basis(rows: Array, perm: Array | None, factors: Array | None, hadamard: i
     return rows
 
 
-def _cholesky(matrix: Array) -> Array:
-    linalg = library_of(matrix).linalg
-    try:
-        return linalg.cholesky(matrix)
-    except linalg.LinAlgError:
-        raise ValueError("hessian is not XᵀX of any X: it has a negative eigenvalue") from None
-
-
 def _add_to_diagonal(place: Place, matrix: Array, amount: Array) -> Array:
     each = place.take(np.arange(len(matrix)))
     matrix[each, each] += amount
@@ -59,8 +53,12 @@ def _unseen_share(place: Place, hessian: Array) -> float:
     deviations = hessian.diagonal() ** 0.5
     deviations = deviations + (deviations == 0)
     correlations = hessian / deviations / deviations[:, None]
-    pivots = _cholesky(_add_to_diagonal(place, correlations, _JITTER)).diagonal()
-    return float((pivots**2 < _LEAST_PIVOT).sum()) / len(hessian)
+    linalg = library_of(hessian).linalg
+    for jitter in _JITTERS:
+        with contextlib.suppress(linalg.LinAlgError):
+            pivots = linalg.cholesky(_add_to_diagonal(place, correlations, jitter)).diagonal()
+            return float((pivots**2 < _LEAST_PIVOT * jitter).sum()) / len(hessian)
+    raise ValueError("hessian is not XᵀX of any X: it has a negative eigenvalue")
 
 
 def _checked(place: Place, given: Array, k: int) -> Array:
@@ -107,7 +105,8 @@ def _metric_of(place: Place, hessian: Array, fmt: Format, of_x: Mapping[str, Arr
     order = place.take(_rounding_order(variances, "x2" in fmt.scheme))
     hessian, backward = hessian[order][:, order], place.take(np.arange(fmt.k)[::-1].copy())
     # H = V Vᵀ with V upper triangular, which spares GPTQ its inverse.
-    upper = _cholesky(hessian[backward][:, backward])[backward][:, backward]
+    upper = library_of(hessian).linalg.cholesky(hessian[backward][:, backward])
+    upper = upper[backward][:, backward]
     parts = hessian, upper / upper.diagonal(), upper.diagonal() ** 2
     return Metric(order, *(as_dtype(part, "float32") for part in parts))
 

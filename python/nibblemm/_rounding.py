@@ -8,8 +8,8 @@ import numpy as np
 
 from nibblemm import _native, _plain
 from nibblemm._dtypes import F32, U8
-from nibblemm._format import OF_X, Format, make_format
-from nibblemm._hessian import Hessian, as_dtype, in_basis, library_of
+from nibblemm._format import OF_X, SCALE_BLOCK, Format, make_format
+from nibblemm._hessian import Hessian, Metric, as_dtype, in_basis, library_of
 from nibblemm._place import Array, Place
 from nibblemm._places import optional_on
 
@@ -18,6 +18,8 @@ _BLOCK = 128
 _MOST_FITTED_SCALES = 1 << 24
 """Elements in the normal equations of the rows that are solved at once."""
 _SCALE_FACTORS = 0.8, 1.25
+_SLAB_WEIGHTS = 1 << 26
+"""Rows are rounded a slab at a time, in whole blocks of fp8-b128, since each has several copies."""
 
 
 class Rounded(NamedTuple):
@@ -28,22 +30,25 @@ class Rounded(NamedTuple):
 
 
 class Rounder:
-    """Improves on a weight that was rounded to nearest. A row changes only if its error falls."""
+    """Improves, in place, on rows rounded to nearest. One changes only if its error falls.
 
-    def __init__(self, place: Place, fmt: Format, packed: Array, dense: Array, hessian: Hessian):
-        self.place, self.xp = place, library_of(packed)
-        plain = _plain.unpack(fmt, packed, byte_codes=True)
-        self.of_x = {name: plain.pop(name) for name in OF_X if name in plain}
-        scales = fmt.members["scales"].dtype
-        self.fmt = make_format(fmt.scheme.partition("-h")[0], fmt.n, fmt.k, F32, scales)
-        self.shares_scales = "-b128" in fmt.scheme
-        self.metric = hessian.metric(fmt, self.of_x)
-        factors = 1 / self.of_x["smoothing"] if "smoothing" in self.of_x else None
-        wanted = in_basis(as_dtype(dense, "float32"), self.of_x.get("perm"), factors, fmt.hadamard)
+    fmt, plain, wanted: of those rows, in the basis of the codes.
+    """
+
+    def __init__(
+        self,
+        place: Place,
+        fmt: Format,
+        plain: dict[str, Array],
+        wanted: Array,
+        metric: Metric,
+        largest: float,
+    ) -> None:
+        self.place, self.xp, self.fmt = place, library_of(wanted), fmt
+        self.metric, self.largest, self.shares_scales = metric, largest, "-b128" in fmt.scheme
         self.wanted = self._ordered(wanted)
         sizes = self.xp.amax(abs(self.wanted), 1)[:, None]
         self.sizes = sizes + (sizes == 0)  # squares of other sizes could leave fp32
-        self.largest = float(self.xp.finfo(dense.dtype).max)
         self.best = self._decoded(plain)
         self.losses = self._losses(self.best)
 
@@ -137,9 +142,6 @@ class Rounder:
         stored = as_dtype(fitted, str(scales.dtype).removeprefix("torch."))
         self._offer(self.best.plain | {member: stored})
 
-    def members(self) -> dict[str, Array]:
-        return self.best.plain | self.of_x
-
 
 @contextlib.contextmanager
 def exact_arithmetic(array: Array) -> Iterator[None]:
@@ -152,13 +154,31 @@ def exact_arithmetic(array: Array) -> Iterator[None]:
             yield
 
 
+def _rows_of(fmt: Format, plain: dict[str, Array], rows: slice) -> dict[str, Array]:
+    """Views."""
+    blocks = slice(rows.start // SCALE_BLOCK, rows.stop // SCALE_BLOCK)
+    cuts = {"table": slice(None), "scales": blocks if "-b128" in fmt.scheme else rows}
+    return {name: member[cuts.get(name, rows)] for name, member in plain.items()}
+
+
 def round_by_hessian(
     place: Place, fmt: Format, packed: Array, dense: Array, hessian: Hessian
 ) -> None:
     """`packed` is `dense` rounded to nearest, and gets the better weight."""
+    plain = _plain.unpack(fmt, packed, byte_codes=True)
+    of_x = {name: plain.pop(name) for name in OF_X if name in plain}
+    factors = 1 / of_x["smoothing"] if "smoothing" in of_x else None
+    scheme, scale_dtype = fmt.scheme.partition("-h")[0], fmt.members["scales"].dtype
+    largest = float(library_of(packed).finfo(dense.dtype).max)
+    step = max(_SLAB_WEIGHTS // fmt.k // SCALE_BLOCK, 1) * SCALE_BLOCK
     with exact_arithmetic(packed):
-        rounder = Rounder(place, fmt, packed, dense, hessian)
-        rounder.round_in_turn()
-        rounder.fit_scales()
-        rounder.round_again()
-    packed[:] = _plain.pack(place, fmt, rounder.members(), byte_codes=True)
+        metric = hessian.metric(fmt, of_x)
+        for rows in (slice(start, start + step) for start in range(0, fmt.n, step)):
+            wanted = as_dtype(dense[rows], "float32")
+            wanted = in_basis(wanted, of_x.get("perm"), factors, fmt.hadamard)
+            part = make_format(scheme, len(wanted), fmt.k, F32, scale_dtype)
+            rounder = Rounder(place, part, _rows_of(fmt, plain, rows), wanted, metric, largest)
+            rounder.round_in_turn()
+            rounder.fit_scales()
+            rounder.round_again()
+    packed[:] = _plain.pack(place, fmt, plain | of_x, byte_codes=True)

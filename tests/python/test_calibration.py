@@ -5,10 +5,10 @@ import threading
 
 import pytest
 import torch
-from tiny_models import MIXTURES, mixture, tiny
+from tiny_models import IDS, MIXTURES, mixture, tiny
 from torch import nn
 
-from nibblemm.torch import Linear, _quantize, _refit, quantize_model
+from nibblemm.torch import Linear, _lockstep, _quantize, _refit, quantize_model
 from nibblemm.torch._blocks import places_by_block
 from nibblemm.torch._samples import inferring
 from nibblemm.torch._stages import trace_stages
@@ -230,3 +230,44 @@ def test_a_function_may_generate_with_a_cache():
     model = copy.deepcopy(dense)
     quantize_model(model, SCHEME, calibration=lambda: model.generate(ids, max_new_tokens=4))
     assert logits_error(model, dense, ids) < 0.75 * logits_error(quantized(dense)[0], dense, ids)
+
+
+def test_a_cache_cannot_follow_the_blocks():
+    model = tiny("llama")
+    with pytest.raises(ValueError, match="Give the generated tokens as batches"):
+        quantize_model(
+            model, SCHEME, calibration=lambda: model.generate(IDS, max_new_tokens=1), device="meta"
+        )
+
+
+def test_what_a_block_adds_to_a_list_is_kept(device):
+    class Skipping(Residual):
+        def forward(self, x, skips):
+            skips.append(super().forward(x))
+
+    class Chain(nn.ModuleList):
+        def forward(self, x):
+            skips = [x]
+            for i, block in enumerate(self):
+                block(skips[i], skips)
+            return skips[-1]
+
+    _, report = quantized(
+        Chain([Skipping(1), Skipping(1), Skipping(1)]), calibration=batches(), device=device
+    )
+    assert report.errors.keys() == report.quantized.keys()
+
+
+def test_the_same_rows_in_many_calls_are_only_singular():
+    model = nn.Sequential(nn.Linear(1024, 8))
+    report = quantize_model(model, SCHEME, calibration=[torch.randn(64, 1024)] * 300)
+    assert "singular" in report.poorly_calibrated["0"]
+    assert report.errors["0"] < 0.2
+
+
+def test_many_samples_share_out_the_cpus_threads(monkeypatch):
+    monkeypatch.setattr(_lockstep, "_MOST_THREADS", 4)
+    model, counts, own = nn.Sequential(nn.Linear(WIDTH, WIDTH)), [], torch.get_num_threads()
+    model.register_forward_pre_hook(lambda *_: counts.append(torch.get_num_threads()))
+    quantize_model(model, SCHEME, calibration=batches())
+    assert (set(counts[1:]), torch.get_num_threads()) == ({1}, own)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import nibblemm as nm
+from nibblemm import _rounding
 
 N, K = 40, 192
 SCHEMES = ["w4a8", "w4a4-h64", "w4a8-g32", "w8a8", "fp8", "fp8-b128", "fp8a16-g64", "w2a16-g32-zp"]
@@ -118,3 +119,12 @@ def test_autocast_and_gradients_change_nothing():
 def test_a_wrong_one_is_refused_by_name(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nm.quantize(torch.randn(N, K), "w4a8", **options)
+
+
+@pytest.mark.parametrize("scheme", ["w4a16-g32-zp", "fp8-b128", "nvfp4"])
+def test_slabs_of_rows_are_as_good_as_the_whole(scheme, monkeypatch):
+    dense, x = torch.randn(300, K), samples(1000)
+    whole = error(dense, nm.quantize(dense, scheme, hessian=x.T @ x), x)
+    monkeypatch.setattr(_rounding, "_SLAB_WEIGHTS", 1)
+    found = error(dense, nm.quantize(dense, scheme, hessian=x.T @ x), x)
+    assert found == pytest.approx(whole, rel=0.01)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from nibblemm.torch._dense import is_stack
 from nibblemm.torch._lockstep import Arguments, Run
-from nibblemm.torch._samples import copied, moved
+from nibblemm.torch._samples import copied, elsewhere, home_of, moved
 
 Watchers = Mapping[str, Callable[..., None]]
 """By the name of a module: what to call with its arguments, just before it runs."""
@@ -71,8 +71,9 @@ class Block:
     """A module of a model. Within `with`, it is on the device that does the work."""
 
     def __init__(self, model: nn.Module, name: str, device: torch.device | None) -> None:
-        self.model, self.name, self.device = model, name, device
-        self._home = next(self.module.parameters()).device if device else None
+        self.model, self.name = model, name
+        self.device = elsewhere(self.module, device)
+        self._home = home_of(self.module) if self.device else None
 
     @property
     def module(self) -> nn.Module:
@@ -87,12 +88,16 @@ class Block:
         self.module.to(self._home)
 
     def output_for(self, run: Run) -> Any:
-        """The call itself, with its effects."""
-        args, kwargs = moved(run.arguments, self.device)
-        return self.module.forward(*args, **kwargs)
-
-    def resume(self, run: Run, output: Any) -> None:
-        run.resume(moved(output, self._home))
+        """The call itself, with its effects on lists and dicts. The output goes home."""
+        given, (args, kwargs) = run.arguments, moved(run.arguments, self.device)
+        output = self.module.forward(*args, **kwargs)
+        for own, used in zip(
+            (*given.args, *given.kwargs.values()), (*args, *kwargs.values()), strict=True
+        ):
+            if own is not used and isinstance(own, list | dict):
+                own.clear()
+                (own.extend if isinstance(own, list) else own.update)(moved(used, self._home))
+        return moved(output, self._home)
 
     def rehearse(self, arguments: Arguments, watchers: Watchers) -> Any:
         args, kwargs = copied(arguments, self.device)

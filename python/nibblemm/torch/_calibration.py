@@ -42,18 +42,27 @@ def _quantize_stage(teacher: Teacher, stage: Stage, quantize: Quantize) -> None:
 
 
 def _quantize_block(
-    block: Block, places: list[str], stages: list[Stage], runs: list[Run], quantize: Quantize
-) -> dict[Run, Any]:
-    """Returns the outputs of the dense model's runs."""
+    block: Block,
+    places: list[str],
+    stages: list[Stage],
+    runs: list[Run],
+    quantize: Quantize,
+    is_last: bool,
+) -> None:
+    """Then it resumes the runs, unless no block is left. A head's outputs are too large to keep."""
     ours = {run.sample: copied(run.arguments, block.device) for run in runs if not run.is_dense}
     teacher = Teacher(block, stages)
-    outputs = {run: teacher.output_for(run, ours.get(run.sample)) for run in runs if run.is_dense}
+    outputs = {}
+    for run in (run for run in runs if run.is_dense):
+        output = teacher.output_for(run, ours.get(run.sample))
+        outputs[run] = None if is_last else output
     for stage in stages if ours.keys() == {run.sample for run in outputs} else ():
         _quantize_stage(teacher, stage, quantize)
         places = [place for place in places if place not in stage.layers]
     for place, guide in observe(block, places, ours.values()).items():
         quantize(place, guide)
-    return outputs
+    for run in () if is_last else runs:
+        run.resume(outputs.pop(run) if run.is_dense else block.output_for(run))
 
 
 def calibrate(
@@ -71,7 +80,7 @@ def calibrate(
     by_block = places_by_block(model, places)
     layers = {name: [p for p in own if p in refitted] for name, own in by_block.items()}
     with inferring(model):
-        batches = batches_of(model, samples)
+        batches = batches_of(model, samples, device)
         stages = trace_stages(model, layers, call_with(model, batches[0]), device)
         runs = [
             Run(call_with(model, batch), sample, is_dense)
@@ -82,9 +91,6 @@ def calibrate(
             for name, waiting in turns:
                 with Block(model, name, device) as block:
                     own = by_block.pop(name), stages.get(name, [])
-                    outputs = _quantize_block(block, *own, waiting, quantize)
-                    for run in waiting if by_block else ():
-                        output = outputs.pop(run) if run.is_dense else block.output_for(run)
-                        block.resume(run, output)
+                    _quantize_block(block, *own, waiting, quantize, is_last=not by_block)
     for place in (place for left in by_block.values() for place in left):
         quantize(place, Guide())

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from nibblemm import _plain
+from nibblemm._format import SCALE_BLOCK
 from nibblemm._weight import Weight
-
-_SCALE_BLOCK = 128  # the side of fp8-b128's squares
 
 
 def byte_members(w: Weight) -> dict[str, Tensor]:
@@ -14,7 +13,7 @@ def byte_members(w: Weight) -> dict[str, Tensor]:
 
 
 def rows_sharing_a_scale(w: Weight) -> int:
-    return _SCALE_BLOCK if "-b128" in w.scheme else 1
+    return SCALE_BLOCK if "-b128" in w.scheme else 1
 
 
 def take_rows(w: Weight, rows: Tensor) -> Weight:

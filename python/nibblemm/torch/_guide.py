@@ -6,21 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nibblemm._hessian import Hessian
 from nibblemm._weight import Weight
 from nibblemm.torch._inputs import Seen
 from nibblemm.torch._linear import quantize_matrix
 from nibblemm.torch._refit import Refit
 
-_NOT_FINITE, _NOT_REACHED = "its inputs are not finite", "the samples never reach it"
 
-
-def quantize_under(seen: Seen | None, dense: Tensor, scheme: str, **options: Any) -> Weight:
+def quantize_under(hessian: Hessian | None, dense: Tensor, scheme: str, **options: Any) -> Weight:
     """A rotated 4-bit X is smoothed too, which halves its error. The factors follow from X alone,
     so that layers which share it can be joined."""
     if scheme.startswith("w4a4-h"):
-        variances = seen.factored.matrix.diagonal() if seen else torch.ones(dense.shape[1])
+        variances = hessian.matrix.diagonal() if hessian else torch.ones(dense.shape[1])
         options["smoothing"] = ((variances.min() / variances) ** 0.25).clamp(2**-16).float()
-    return quantize_matrix(dense, scheme, hessian=seen and seen.factored, **options)
+    return quantize_matrix(dense, scheme, hessian=hessian, **options)
 
 
 class Guide:
@@ -35,14 +34,13 @@ class Guide:
 
     def quantize(self, dense: Tensor, scheme: str, expert: int, **options: Any) -> Weight:
         seen, dense = self.seen(expert), dense.detach()
-        if seen is None or not seen.hessian.isfinite().all():
-            self.notes[expert] = _NOT_FINITE if seen else _NOT_REACHED
-            return quantize_under(None, dense, scheme, **options)
-        if note := seen.shortfall:
+        if note := seen.shortfall if seen else "the samples never reach it":
             self.notes[expert] = note
         elif self._refit:
             dense = self._refit.applied(dense)
-        weight = quantize_under(seen, dense, scheme, **options)
+        weight = quantize_under(seen.factored if seen else None, dense, scheme, **options)
+        if not (seen and seen.factored):
+            return weight
         with torch.autocast(dense.device.type, enabled=False):
             parts = weight.dequantize() - dense.float(), dense.float()
             error, size = (float((part @ seen.hessian * part).sum()) for part in parts)

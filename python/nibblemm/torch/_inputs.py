@@ -30,16 +30,22 @@ class Seen:
         return Seen(self.hessian + other.hessian, self.rows + other.rows, kept)
 
     @functools.cached_property
-    def factored(self) -> Hessian:
-        return Hessian(place_of("hessian", self.hessian), self.hessian, len(self.hessian))
+    def factored(self) -> Hessian | None:
+        """None where the sums overflowed, or rounding spoilt them."""
+        try:
+            return Hessian(place_of("hessian", self.hessian), self.hessian, len(self.hessian))
+        except ValueError:
+            return None
 
     @property
     def shortfall(self) -> str | None:
+        if not self.hessian.isfinite().all():
+            return "its inputs are not finite"
         if self.rows < len(self.hessian):
             return "it saw fewer tokens than its K"
         if not self.hessian.diagonal().all():
             return "some of its columns saw only zeros"
-        if self.factored.unseen > _MOST_UNSEEN:
+        if not self.factored or self.factored.unseen > _MOST_UNSEEN:
             return "its Hessian is singular, or nearly"
         return None
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+_MOST_THREADS = 512
+
 
 class Arguments(NamedTuple):
     args: tuple[Any, ...]
@@ -37,6 +39,7 @@ class Run(threading.Thread):
     block: str | None = None
     """Where it waits; None once it has ended."""
     arguments: Arguments
+    cpu_threads: int | None = None
 
     def __init__(self, work: Callable[[], Any], sample: int = 0, is_dense: bool = False) -> None:
         super().__init__(daemon=True)
@@ -49,6 +52,8 @@ class Run(threading.Thread):
     def run(self) -> None:
         try:
             self._await_answer()
+            if self.cpu_threads and self.cpu_threads < torch.get_num_threads():
+                torch.set_num_threads(self.cpu_threads)
             with torch.no_grad(), contextlib.ExitStack() as modes:
                 for mode in self._modes:
                     modes.enter_context(mode)
@@ -100,6 +105,17 @@ def _stop_at(name: str, block: nn.Module) -> Callable[[], None]:
     return restore
 
 
+def _start(run: Run, cpu_threads: int) -> None:
+    """A run keeps its own team of OpenMP threads. Limiting that changes torch's default too."""
+    own, run.cpu_threads = torch.get_num_threads(), cpu_threads
+    run.start()
+    try:
+        run.resume()
+    finally:
+        if cpu_threads < own:
+            torch.set_num_threads(own)
+
+
 def in_lockstep(
     model: nn.Module, blocks: Iterable[str], runs: list[Run]
 ) -> Generator[tuple[str, list[Run]], None, None]:
@@ -108,8 +124,7 @@ def in_lockstep(
     doors = {name: _stop_at(name, model.get_submodule(name)) for name in blocks}
     try:
         for run in runs:
-            run.start()
-            run.resume()
+            _start(run, max(_MOST_THREADS // len(runs), 1))
         while waiting := {run.block for run in runs} & doors.keys():
             name = next(name for name in doors if name in waiting)
             doors.pop(name)()

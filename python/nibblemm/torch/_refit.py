@@ -27,7 +27,8 @@ class _Pair(NamedTuple):
 
     ours: Arguments
     dense: Arguments
-    dense_output: Any
+    dense_output: Tensor | None
+    """If a stage needs it."""
     dense_inputs: dict[str, Tensor]
     """Of those layers for which there was room. The others cost a further run."""
 
@@ -47,6 +48,7 @@ class Refit(NamedTuple):
 def _drift(ours: Tensor | None, dense: Tensor | None) -> Tensor | None:
     if ours is None or dense is None or ours.shape != dense.shape:
         return None
+    dense = dense.to(ours.device)
     drift = dense - ours
     sizes = (torch.linalg.vector_norm(t, dim=-1, dtype=torch.float32) for t in (drift, dense))
     return drift.where((next(sizes) < _MOST_DRIFT * next(sizes))[..., None], 0)
@@ -58,6 +60,7 @@ class Teacher:
     def __init__(self, block: Block, stages: list[Stage]) -> None:
         self._block, self._pairs, self._room = block, list[_Pair](), _KEPT_BYTES
         self._compared = [stage.layers[0] for stage in stages if not stage.is_last_term]
+        self._needs_output = any(stage.is_last_term for stage in stages)
         layers = {name: block.model.get_submodule(name) for s in stages for name in s.layers}
         self._dense = {name: (layer, dense_matrix(layer)) for name, layer in layers.items()}
 
@@ -72,7 +75,8 @@ class Teacher:
         with watching(self._block.model, {n: functools.partial(keep, n) for n in self._compared}):
             output = self._block.output_for(run)
         if ours is not None:
-            self._pairs.append(_Pair(ours, given, output, inputs))
+            wanted = main_tensor(output) if self._needs_output else None
+            self._pairs.append(_Pair(ours, given, wanted, inputs))
         return output
 
     @contextlib.contextmanager
@@ -91,7 +95,7 @@ class Teacher:
         if stage.is_last_term:
             xs: list[Tensor] = []
             output = block.rehearse(pair.ours, {layer: lambda x, *_: xs.append(x)})
-            return next(iter(xs), None), _drift(*map(main_tensor, (output, pair.dense_output)))
+            return next(iter(xs), None), _drift(main_tensor(output), pair.dense_output)
         x = block.input_of(layer, pair.ours)
         if layer in pair.dense_inputs:
             return x, _drift(x, pair.dense_inputs.pop(layer))

@@ -25,13 +25,27 @@ def moved(tree: Any, device: torch.device | None) -> Any:
     return tree if device is None else tree_map_only(Tensor, lambda t: t.to(device), tree)
 
 
+def _is_cache(leaf: Any) -> bool:
+    return type(leaf).__name__.endswith("Cache")
+
+
+def elsewhere(module: nn.Module, device: torch.device | None) -> torch.device | None:
+    """`device`, unless the module is there already."""
+    is_there = device is None or torch.empty(0, device=device).device == home_of(module)
+    return None if is_there else device
+
+
+def home_of(module: nn.Module) -> torch.device:
+    return next(module.parameters()).device
+
+
 def copied(arguments: Arguments, device: torch.device | None = None) -> Arguments:
     """A module may write into its tensors, and add to a cache of keys and values."""
 
     def own(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.detach().to(device, copy=True)
-        return copy.deepcopy(leaf) if type(leaf).__name__.endswith("Cache") else leaf
+        return copy.deepcopy(leaf) if _is_cache(leaf) else leaf
 
     return tree_map(own, arguments)
 
@@ -49,22 +63,25 @@ def _recorded(model: nn.Module, function: Callable[[], Any]) -> list[Arguments]:
     return calls
 
 
-def batches_of(model: nn.Module, samples: Samples) -> list[Arguments]:
+def batches_of(model: nn.Module, samples: Samples, device: torch.device | None) -> list[Arguments]:
     if isinstance(samples, Tensor | Mapping | str):
         kind = type(samples).__name__
         raise TypeError(f"calibration is a {kind}; it must be a list of batches, or a function")
     if callable(samples):
         batches = _recorded(model, samples)
     else:
-        device = next(model.parameters()).device
-        batches = [
-            moved(_arguments_of(b), None if device.type == "meta" else device) for b in samples
-        ]
+        home = None if home_of(model).type == "meta" else home_of(model)
+        batches = [moved(_arguments_of(batch), home) for batch in samples]
     if not batches:
         raise ValueError("calibration holds no samples")
     for i, batch in enumerate(batches):
         if any(isinstance(leaf, Tensor) and leaf.isnan().any() for leaf in tree_leaves(batch)):
             raise ValueError(f"calibration: sample {i} holds NaN")
+        if elsewhere(model, device) and any(map(_is_cache, tree_leaves(batch))):
+            raise ValueError(
+                f"calibration: sample {i} holds a cache, as in generate, which cannot go to "
+                f"{device} with each block. Give the generated tokens as batches"
+            )
     return batches
 
 

@@ -74,12 +74,12 @@ def _relative_errors(
     count, expert = _experts_at(model, place)
     found = defaultdict(list)
     for e in spread_over(torch.arange(count), _TRIED_EXPERTS).tolist():
-        if (seen := guide.seen(e)) is None or not seen.hessian.isfinite().all():
+        if (seen := guide.seen(e)) is None or not seen.factored:
             continue
         dense, x = spread_over(expert(e), _TRIED_ROWS), seen.some_rows.float()
         wanted = x @ dense.float().T
         for scheme in schemes:
-            weight = quantize_under(seen, dense, _layers.fitted(scheme, x.shape[1]))
+            weight = quantize_under(seen.factored, dense, _layers.fitted(scheme, x.shape[1]))
             errors = (linear(x, weight) - wanted).square().sum(1) / wanted.square().sum(1)
             found[scheme].append(float(errors.nan_to_num(0, 0, 0).mean()))
     return {scheme: statistics.fmean(errors) for scheme, errors in found.items()}
@@ -98,7 +98,7 @@ def _measure(
                 for place, guide in guides.items():
                     found[place] = _relative_errors(model, place, schemes[place], guide)
                 for run in waiting if by_block else ():
-                    block.resume(run, block.output_for(run))
+                    run.resume(block.output_for(run))
     return found
 
 
@@ -145,7 +145,7 @@ def choose_schemes(
     places = list(choose_layers(model, names[0], filter)[0])
     device = None if device is None else torch.device(device)
     with inferring(model):
-        batches = batches_of(model, samples)[:_MOST_BATCHES]
+        batches = batches_of(model, samples, device)[:_MOST_BATCHES]
         groups = _groups(model, places, batches[0], device)
         menus = [
             without_slow([_option(model, group, name, rows, device) for name in names], bits)

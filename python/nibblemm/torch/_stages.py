@@ -82,7 +82,7 @@ def trace_stages(
                 found[name] = _stages_of(block, layers[name], run.arguments)
                 calls.subtract(calls - before)
                 output = block.output_for(run)
-            block.resume(run, output)
+            run.resume(output)
     return {
         name: [s for s in stages if all(calls[layer] == 1 for layer in s.layers)][:_MOST_STAGES]
         for name, stages in found.items()
