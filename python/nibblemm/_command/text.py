@@ -34,12 +34,16 @@ def _plan(config: Any, tokens: int) -> tuple[int, int, int]:
     return length, -(-tokens // length), -(-min(tokens, _TESTED_TOKENS) // length)
 
 
+def _start_of_prompts(tokenizer: Any) -> list[int]:
+    """Windows must start alike, since most models set their first token apart."""
+    return [i for i in tokenizer("x").input_ids[:1] if i == tokenizer.bos_token_id]
+
+
 def from_file(config: Any, tokenizer: Any, text: str, tokens: int) -> Text:
     """A short text gives a third of itself to the test."""
     length, wanted, tested = _plan(config, tokens)
     ids = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-    # Each window starts as the model's prompts do, since most models set their first token apart.
-    start = [i for i in tokenizer("x").input_ids[:1] if i == tokenizer.bos_token_id]
+    start = _start_of_prompts(tokenizer)
     step, found = length - len(start), ids.input_ids
     count = min(len(found) // step, wanted + tested)
     if count < 2:
@@ -68,4 +72,7 @@ def written_by(model: Any, tokenizer: Any, tokens: int) -> Text:
             ]
     finally:
         model.generation_config = own
-    return Text(*torch.cat(parts).cpu().split([wanted, tested]))
+    windows = torch.cat(parts).cpu()
+    if not _start_of_prompts(tokenizer):  # then any token may come first
+        windows[1::2] = windows[1::2].roll(length // 2, 1)
+    return Text(*windows.split([wanted, tested]))
