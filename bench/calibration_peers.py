@@ -1,6 +1,7 @@
 """llm-compressor's GPTQ and AWQ, on the model and the texts of perplexity.py, as w4a16-g64.
 
 llm-compressor pins its own torch and transformers, so install it in an environment of its own.
+Its AWQ pins memory, so it needs a GPU, or `Tensor.pin_memory` patched out.
 """
 
 import copy
