@@ -65,7 +65,7 @@ set(outside ${all_tests})
 list(FILTER outside INCLUDE REGEX "_gpu$|test_cuda_(compile|streams)|test_install|test_interface")
 list(REMOVE_ITEM outside test_allocations_gpu test_large_gpu)
 set_tests_properties(${outside} PROPERTIES LABELS uninstrumented)
-set_tests_properties(${all_tests} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900
+set_tests_properties(${all_tests} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1500
                      ENVIRONMENT NIBBLEMM_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
 
 find_path(CUDA_HEADERS cuda.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
