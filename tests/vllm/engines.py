@@ -77,5 +77,15 @@ def compiled_kernels():
     return {file: file.stat().st_ino for file in files if file.is_file()}
 
 
+def assert_no_request_compiles(folder, **options):
+    at_first = compiled_kernels()
+    with serving(folder, **options) as llm:
+        loaded = compiled_kernels()
+        for length in (2, 5, 9, 20, 40, 70, 100, 120):
+            served(llm, (TOKENS * 10)[:length])
+    assert len(loaded) > len(at_first)
+    assert compiled_kernels() == loaded
+
+
 def layer_of(llm, name):
     return llm.apply_model(lambda model: model.get_submodule(name))[0]

@@ -11,7 +11,7 @@ from engines import (
     SETTINGS,
     TOKENS,
     assert_agrees,
-    compiled_kernels,
+    assert_no_request_compiles,
     layer_of,
     on_a_gpu,
     scheme,
@@ -158,13 +158,7 @@ def test_batch_invariance(tmp_path, monkeypatch):
 def test_no_request_compiles_a_kernel(tmp_path):
     """Its scheme is no other test's, so that the cache holds none of these kernels."""
     mixture("Qwen3Moe").save_pretrained(tmp_path)
-    at_first = compiled_kernels()
-    with serving(tmp_path, **scheme({"*.experts.*": "nf2-g32"})) as llm:
-        loaded = compiled_kernels()
-        for length in (2, 5, 9, 20, 40, 70, 100, 120):
-            served(llm, (TOKENS * 10)[:length])
-    assert len(loaded) > len(at_first)
-    assert compiled_kernels() == loaded
+    assert_no_request_compiles(tmp_path, **scheme({"*.experts.*": "nf2-g32"}))
 
 
 @on_a_gpu

@@ -13,7 +13,7 @@ from engines import (
     ON_GPU,
     TOKENS,
     assert_agrees,
-    compiled_kernels,
+    assert_no_request_compiles,
     on_a_gpu,
     scheme,
     served,
@@ -109,13 +109,7 @@ def test_compiled_code_quantizes_x(tmp_path, kind):
 def test_no_request_compiles_a_kernel(tmp_path):
     """Its scheme is no other test's, so that the cache holds none of these kernels."""
     llama().save_pretrained(tmp_path)
-    at_first = compiled_kernels()
-    with serving(tmp_path, **scheme("nf3-g32")) as llm:
-        loaded = compiled_kernels()
-        for length in (2, 5, 9, 20, 40, 70, 100, 120):
-            served(llm, (TOKENS * 10)[:length])
-    assert len(loaded) > len(at_first)
-    assert compiled_kernels() == loaded
+    assert_no_request_compiles(tmp_path, **scheme("nf3-g32"))
 
 
 @on_a_gpu

@@ -82,10 +82,11 @@ def calibrate(
     with inferring(model):
         batches = batches_of(model, samples, device)
         stages = trace_stages(model, layers, call_with(model, batches[0]), device)
+        kinds = (False, True) if any(stages.values()) else (False,)
         runs = [
             Run(call_with(model, batch), sample, is_dense)
             for sample, batch in enumerate(batches)
-            for is_dense in (False, True)[: 1 + any(stages.values())]
+            for is_dense in kinds
         ]
         with contextlib.closing(in_lockstep(model, by_block, runs)) as turns:
             for name, waiting in turns:

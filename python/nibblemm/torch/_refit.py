@@ -50,8 +50,8 @@ def _drift(ours: Tensor | None, dense: Tensor | None) -> Tensor | None:
         return None
     dense = dense.to(ours.device)
     drift = dense - ours
-    sizes = (torch.linalg.vector_norm(t, dim=-1, dtype=torch.float32) for t in (drift, dense))
-    return drift.where((next(sizes) < _MOST_DRIFT * next(sizes))[..., None], 0)
+    norm = functools.partial(torch.linalg.vector_norm, dim=-1, keepdim=True, dtype=torch.float32)
+    return drift.where(norm(drift) < _MOST_DRIFT * norm(dense), 0)
 
 
 class Teacher:

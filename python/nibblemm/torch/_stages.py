@@ -28,12 +28,9 @@ class Stage(NamedTuple):
     """Its output is added to the block's, so it can mend the error of the residual stream too."""
 
 
-def _is_last_term(block: Block, layer: str, arguments: Arguments) -> bool:
+def _is_last_term(block: Block, layer: str, arguments: Arguments, before: Tensor | None) -> bool:
     """Whether a nudge to the layer's output comes out of the block unchanged."""
-    if layer == block.name:
-        return False
-    before = main_tensor(block.rehearse(arguments, {}))
-    if before is None or not before.is_floating_point():
+    if layer == block.name or before is None or not before.is_floating_point():
         return False
     nudge = before.flip(-1)
 
@@ -54,10 +51,10 @@ def _stages_of(block: Block, layers: list[str], arguments: Arguments) -> list[St
     def note(layer: str, x: Tensor, *_: Any) -> None:
         by_input.setdefault((id(x), x._version), (x, Stage([])))[1].layers.append(layer)
 
-    block.rehearse(arguments, {layer: functools.partial(note, layer) for layer in layers})
+    output = block.rehearse(arguments, {layer: functools.partial(note, layer) for layer in layers})
     stages = [stage for _, stage in by_input.values()]
     if stages and len(last := stages[-1].layers) == 1:
-        stages[-1] = Stage(last, _is_last_term(block, last[0], arguments))
+        stages[-1] = Stage(last, _is_last_term(block, last[0], arguments, main_tensor(output)))
     return stages
 
 
