@@ -96,8 +96,9 @@ typedef int32_t (*nmm_interrupted)(void *argument);
 typedef struct nmm_context_options {
     /* "cpu", "cuda" (the current GPU) or "cuda:N". NULL: a GPU if one is usable, else the CPU. */
     const char *device;
-    /* Forces older code: "sm_80" on a GPU, or an instruction set such as "avx2" on a CPU.
-     * NULL: $NIBBLEMM_CUDA_ARCH or $NIBBLEMM_CPU_ARCH, else the device's best. */
+    /* Forces other code: "sm_80" on a GPU, or an instruction set such as "avx2" on a CPU. Hopper
+     * also runs Blackwell's. NULL: $NIBBLEMM_CUDA_ARCH or $NIBBLEMM_CPU_ARCH, else the device's
+     * best. */
     const char *arch;
     /* NULL: $NIBBLEMM_CACHE_DIR, else nibblemm in the XDG cache folder. "": no disk cache. */
     const char *cache_dir;

@@ -20,7 +20,7 @@ static const flag flags[] = {
     {FLAG_SAMPLE, "--sample", "COUNT", "that many generated shapes, spread over M, N and K"},
     {FLAG_SEED, "--seed", "NUMBER", "another sample"},
     {FLAG_DEVICE, "--device", "NAME", "cpu, cuda or cuda:N (default: a GPU if one is usable)"},
-    {FLAG_ARCH, "--arch", "NAME", "force older code, such as sm_80 or avx2"},
+    {FLAG_ARCH, "--arch", "NAME", "force the code of another device, such as sm_80 or avx2"},
     {FLAG_DTYPE, "--dtype", "NAME", "of floating-point X and of Y: bf16, fp16 or fp32"},
     {FLAG_CONFIG, "--config", "NAME", "see above"},
     {FLAG_BEST_OF, "--best-of", "FILE", "at each shape, the config that won in a sweep's file"},

@@ -30,7 +30,7 @@ static nmm_status find_target(gpu *g, const char *forced_arch) {
     if (!forced_arch) return NMM_OK;
     target forced;
     TRY(named_target(forced_arch, &forced));
-    if (forced.arch > sm || (is_hopper(&forced) && sm != forced.arch))
+    if (!can_run(sm, &forced))
         return REFUSE("arch: cuda:%d is an sm_%d card, which cannot run %s code", g->index, sm,
                       forced_arch);
     g->target.arch = forced.arch;

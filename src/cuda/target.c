@@ -25,6 +25,12 @@ nmm_status named_target(const char *name, target *t) {
                   name);
 }
 
+bool can_run(int sm, const target *t) {
+    if (is_hopper(t)) return sm == 90;
+    /* Blackwell's code uses nothing that Hopper lacks, so a Hopper card can check it. */
+    return sm >= (t->arch > 90 ? 90 : t->arch);
+}
+
 void describe_target(const target *t, nmm_device_info *info) {
     (void)snprintf(info->arch, sizeof info->arch, "sm_%d%s", t->arch, is_hopper(t) ? "a" : "");
     info->processors = t->sms;

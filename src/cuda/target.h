@@ -11,13 +11,16 @@
 
 typedef struct target {
     int arch;    /* the compute capability whose code runs, such as 80 */
-    int real_sm; /* the one to compile for; newer, where `arch` was forced */
+    int real_sm; /* the one to compile for; another, where `arch` was forced */
     int shared_per_sm;
     int sms;
 } target;
 
 /* The typical card of an architecture such as "sm_86". */
 nmm_status named_target(const char *name, target *t);
+
+/* Whether a card of compute capability `sm` has every instruction that the code of `t` uses. */
+bool can_run(int sm, const target *t);
 
 /* Sets `arch` and `processors`. */
 void describe_target(const target *t, nmm_device_info *info);

@@ -8,7 +8,8 @@ static void check_arch(const char *arch) {
     suite run = {.log = stderr};
     nmm_status status =
         nmm_context_create(&(nmm_context_options){.device = own.device, .arch = arch}, &run.device);
-    if (status == NMM_UNAVAILABLE) skip();
+    if (status == NMM_UNAVAILABLE || (status && strstr(nmm_last_error(), "cannot run sm_1")))
+        skip();
     assert_ok(status);
     assert_ok(plan_cover(run.device, &(cover_options){.shards = THINNING}, &run.trials));
     assert_ok(run_suite(&run));
@@ -23,10 +24,11 @@ TEST(avx512) { check_arch("avx512"); }
 TEST(neon) { check_arch("neon"); }
 TEST(the_gpus_own_code) { check_arch(NULL); }
 TEST(ampere_code) { check_arch("sm_80"); }
+TEST(blackwell_code) { check_arch("sm_120"); }
 
 int main(int argc, char **argv) {
     const struct CMUnitTest cpu[] = {RUN(generic), RUN(avx2), RUN(avx512), RUN(neon)};
-    const struct CMUnitTest gpu[] = {RUN(the_gpus_own_code), RUN(ampere_code)};
+    const struct CMUnitTest gpu[] = {RUN(the_gpus_own_code), RUN(ampere_code), RUN(blackwell_code)};
     open_test_device(argc, argv);
     if (is_gpu(under_test.device)) return finish_tests(cmocka_run_group_tests(gpu, NULL, NULL));
     return finish_tests(cmocka_run_group_tests(cpu, NULL, NULL));

@@ -126,9 +126,9 @@ static void compile_one(void *argument, int64_t item, int worker) {
     free(log);
 }
 
-static void compile_for(const char *arch, int every_product, int first_other, int every_other) {
+static void compile_target(target t, int every_product, int first_other, int every_other) {
     batch *b = temporary(1, sizeof *b);
-    assert_ok(named_target(arch, &b->target));
+    b->target = t;
     blob empty = {0}; /* an older NVRTC does not know the newest cards */
     if (compile_recipe("", b->target.real_sm, &empty, NULL) == NMM_UNAVAILABLE) skip();
     free(empty.data);
@@ -136,6 +136,12 @@ static void compile_for(const char *arch, int every_product, int first_other, in
     add_other_kernels(b, first_other, every_other);
     parallel_run(under_test.device, host_cores(), b->count, compile_one, b);
     assert_int_equal(b->failures, 0);
+}
+
+static void compile_for(const char *arch, int every_product, int first_other, int every_other) {
+    target t;
+    assert_ok(named_target(arch, &t));
+    compile_target(t, every_product, first_other, every_other);
 }
 
 TEST(sm_90a) { compile_for("sm_90a", 11, 0, 1); }
@@ -150,6 +156,13 @@ TEST(sm_87) { compile_for("sm_87", MAX_CONFIGS, 0, 16); }
 TEST(sm_103) { compile_for("sm_103", MAX_CONFIGS, 1, 16); }
 TEST(sm_110) { compile_for("sm_110", MAX_CONFIGS, 2, 16); }
 TEST(sm_121) { compile_for("sm_121", MAX_CONFIGS, 3, 16); }
+
+TEST(blackwells_code_for_hopper) {
+    target t;
+    assert_ok(named_target("sm_100", &t));
+    t.real_sm = 90;
+    compile_target(t, MAX_CONFIGS, 5, 16);
+}
 
 TEST(a_spill_is_noticed) {
     const char *recipe =
@@ -185,6 +198,7 @@ int main(int argc, char **argv) {
                                        RUN(sm_103),
                                        RUN(sm_110),
                                        RUN(sm_121),
+                                       RUN(blackwells_code_for_hopper),
                                        RUN(a_spill_is_noticed),
                                        RUN(a_compile_error_is_quoted)};
     open_test_device(argc, argv);

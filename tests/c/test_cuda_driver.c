@@ -181,6 +181,49 @@ TEST(launches_keep_to_the_drivers_limits_up_to_ours) {
     }
 }
 
+static nmm_status open_forced(int sm, const char *arch, nmm_context **context) {
+    stand_in.sm[1] = sm;
+    return nmm_context_create(&(nmm_context_options){"cuda:1", arch, .cache_dir = ""}, context);
+}
+
+/* The same sources, with cp.async as the loader, and launches that overlap. */
+static void assert_runs_as_on(nmm_context *hopper, nmm_context *blackwell) {
+    fixture *f = product(3);
+    nmm_problem wanted = problem_of(f);
+    problem p;
+    assert_ok(check_problem(&wanted, &(nmm_plan_options){.flags = NMM_OVERLAP}, &p));
+    config_list *lists = temporary(2, sizeof *lists);
+    assert_ok(list_every_config(hopper, &wanted, NMM_OVERLAP, &lists[0]));
+    assert_ok(list_every_config(blackwell, &wanted, NMM_OVERLAP, &lists[1]));
+    assert_true(lists[0].count > 0 && lists[0].count == lists[1].count);
+    for (int i = 0; i < lists[0].count; i++) {
+        char recipes[2][RECIPE_BYTES];
+        cuda_backend.write_recipe(hopper, &p, &lists[0].items[i], recipes[0]);
+        cuda_backend.write_recipe(blackwell, &p, &lists[1].items[i], recipes[1]);
+        assert_string_equal(recipes[0], recipes[1]);
+        assert_non_null(strstr(recipes[0], "load_async.cuh"));
+        stand_in.launches = stand_in.overlapped_launches = 0;
+        nmm_plan_options options = {.config = lists[0].items[i].name, .flags = NMM_OVERLAP};
+        assert_ok(nmm_linear(hopper, &f->call, &options));
+        assert_true(stand_in.launches > 0 && stand_in.overlapped_launches == stand_in.launches);
+    }
+}
+
+TEST(hopper_runs_blackwells_code_and_older_cards_do_not) {
+    int sm = stand_in.sm[1];
+    nmm_context *hopper, *blackwell;
+    assert_refused(open_forced(89, "sm_100", &hopper), "arch", "cannot run sm_100 code");
+    assert_refused(open_forced(100, "sm_90a", &hopper), "arch", "cannot run sm_90a code");
+    for (int card = 100; card <= 120; card += 20) {
+        assert_ok(open_forced(card, NULL, &blackwell));
+        assert_ok(open_forced(90, card == 100 ? "sm_100" : "sm_120", &hopper));
+        assert_runs_as_on(hopper, blackwell);
+        nmm_context_destroy(hopper);
+        nmm_context_destroy(blackwell);
+    }
+    stand_in.sm[1] = sm;
+}
+
 TEST(a_gpu_without_pools_still_lends_a_workspace) {
     fixture *f = product(3);
     int held = stand_in.held;
@@ -200,6 +243,7 @@ int main(void) {
         RUN(a_small_product_needs_no_pass_for_rows_on_multiples_of_four_elements),
         RUN(a_capture_allows_a_first_product_and_explains_a_call_that_waits),
         RUN(launches_keep_to_the_drivers_limits_up_to_ours),
+        RUN(hopper_runs_blackwells_code_and_older_cards_do_not),
         RUN(a_gpu_without_pools_still_lends_a_workspace)};
     open_test_device(2, (char *[]){"", "cuda:1"});
     return finish_tests(cmocka_run_group_tests(tests, NULL, NULL)) || stand_in.held;
