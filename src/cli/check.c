@@ -1,14 +1,10 @@
+#include "cli/check_summary.h"
 #include "cli/report.h"
 #include "format/format.h"
 
 static const column columns[] = {{"", "scheme", 0},  {"", "config", 0},      {"", "x_dtype", 0},
                                  {"", "y_dtype", 0}, {"", "scale_dtype", 0}, {"", "flags", 0},
                                  {"", "cases", 0},   {"", "failures", 0}};
-
-static const char *scheme_of(const trial *t) { return t->scheme; }
-static const char *config_of(const trial *t) {
-    return t->config.name[0] ? t->config.name : WEIGHT_TRIALS;
-}
 
 static void save_trials(const suite *run, table *out) {
     out->silent = true;
@@ -23,24 +19,6 @@ static void save_trials(const suite *run, table *out) {
         table_number(out, run->results[i].cases, 0);
         table_number(out, run->results[i].failures, 0);
     }
-}
-
-/* Shows whether failures go with a scheme or with a config. */
-static void print_failures_by(const suite *run, const char *what,
-                              const char *(*key)(const trial *)) {
-    const trial *trials = run->trials.items;
-    printf("trials that failed, by %s:", what);
-    for (int i = 0; i < run->trials.count; i++) {
-        int ran = 0, failed = 0, j = 0;
-        for (; j < run->trials.count; j++) {
-            if (strcmp(key(&trials[i]), key(&trials[j])) != 0) continue;
-            if (j < i) break;
-            ran += run->results[j].cases > 0;
-            failed += run->results[j].failures > 0;
-        }
-        if (failed) printf("  %s %d/%d", key(&trials[i]), failed, ran);
-    }
-    printf("\n");
 }
 
 static nmm_status check_shapes(const settings *s, const trial_list *trials) {
@@ -77,15 +55,13 @@ static nmm_status check(settings *s, nmm_context *device, table *out) {
     TRY(check_shapes(s, &run.trials));
     printf("checking %d trials on %d threads\n", run.trials.count, host_cores());
     nmm_status status = run_suite(&run);
-    if (run.total.failures) {
-        print_failures_by(&run, "scheme", scheme_of);
-        print_failures_by(&run, "config", config_of);
-    }
+    if (status == NMM_OK && !run.total.failures)
+        printf("all %d cases passed in %.1f s\n", run.total.cases, seconds_now() - started);
+    if (run.results) print_check_summary(s, &run, status);
     TRY(status);
     save_trials(&run, out);
     if (run.total.failures)
         return WRONG("%d of %d cases failed", run.total.failures, run.total.cases);
-    printf("all %d cases passed in %.1f s\n", run.total.cases, seconds_now() - started);
     return NMM_OK;
 }
 
@@ -99,7 +75,7 @@ const command check_command = {
     .description =
         "Runs configs against a plain-C reference, on shapes at the edges of their tiles, and\n"
         "checks quantizing, packing and the other operations on weights. Exits with 1 on a\n"
-        "failure.\n\n"
+        "failure. It ends with a few lines to paste into a report.\n\n"
         "By default every config runs at least once, and every scheme with a spread of configs\n"
         "and dtypes. --scheme runs every config of those schemes. --config takes a name, or a\n"
         "pattern such as 'wgmma-m128-*', and runs those configs alone; --config weights runs\n"

@@ -69,6 +69,8 @@ extern const command info_command, check_command, bench_command, plan_command, s
 
 /* `arguments` follow the command's name. */
 nmm_status parse_flags(const command *c, int count, char **arguments, settings *s);
+/* The name of each, after a space. */
+void append_given_options(text *t, const settings *s);
 void print_help(const command *c);
 
 #endif

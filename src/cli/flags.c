@@ -48,6 +48,14 @@ static const feature *taken_feature(const command *c, int index) {
     return c->flags & FLAG_FEATURES ? feature_at(index) : NULL;
 }
 
+void append_given_options(text *t, const settings *s) {
+    for (const flag *f = flags; f < flags + COUNT_OF(flags); f++)
+        if (s->given & f->id) append(t, " %s", f->name);
+    for (int i = 0; feature_at(i); i++)
+        if (operation_has(s->operation, feature_at(i)->flag))
+            append(t, " %s", feature_at(i)->option);
+}
+
 static void print_option(const char *name, const char *value, const char *help) {
     printf("  %s %-*s%s\n", name, 21 - (int)strlen(name), value ? value : "", help);
 }

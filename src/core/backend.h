@@ -47,6 +47,8 @@ typedef struct backend {
     nmm_status (*open)(nmm_context *context, int index, const char *arch);
     void (*close)(nmm_context *context);
     void (*describe)(nmm_context *context, nmm_device_info *info);
+    /* For a report: the device's own architecture, and its driver. NULL if there is no driver. */
+    void (*describe_driver)(nmm_context *context, char *description, size_t bytes);
 
     /* For the command, with no context. They are NULL unless the back end compiles. */
     int (*count_devices)(void);

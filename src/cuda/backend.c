@@ -105,6 +105,11 @@ static void describe_gpu(nmm_context *context, nmm_device_info *info) {
     info->cache_bytes = g->l2_bytes;
 }
 
+static void describe_driver(nmm_context *context, char *description, size_t bytes) {
+    (void)snprintf(description, bytes, "CUDA %d.%d, on an sm_%d card", driver_version() / 1000,
+                   driver_version() % 1000 / 10, gpu_of(context)->target.real_sm);
+}
+
 static int count_gpus(void) {
     int count = 0;
     if (load_driver() == NMM_OK) driver.device_count(&count);
@@ -133,6 +138,7 @@ const backend cuda_backend = {
     .open = open_gpu,
     .close = close_gpu,
     .describe = describe_gpu,
+    .describe_driver = describe_driver,
     .count_devices = count_gpus,
     .describe_compiler = nvrtc_describe,
     .open_library = open_cuda_library,

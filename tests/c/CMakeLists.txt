@@ -25,8 +25,8 @@ foreach(source ${test_sources})
   endif()
 endforeach()
 set_tests_properties(test_large test_large_gpu PROPERTIES LABELS large RUN_SERIAL ON)
-add_dependencies(test_command nibblemm_command)
-target_compile_definitions(test_command PRIVATE
+add_dependencies(test_command nibblemm_command stand_in)
+target_compile_definitions(test_command PRIVATE STAND_IN="$<TARGET_FILE:stand_in>"
                            CONTRACT="${PROJECT_SOURCE_DIR}/src/cuda/kernels/contract.cuh")
 add_dependencies(test_tuner_commands nibblemm_command)
 target_compile_definitions(test_tuner_commands PRIVATE C_COMPILER="${CMAKE_C_COMPILER}")

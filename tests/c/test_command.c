@@ -101,6 +101,31 @@ TEST(check_passes_and_lists_its_trials) {
     assert_has(run(0, "cat check.csv"), "\nw4a8,weights,,,bf16,0,3,0\n");
 }
 
+TEST(check_ends_with_lines_for_a_report) {
+    const char *output = run(0, "echo 3,5,7 >own && nibblemm check --device cpu --arch generic "
+                                "--scheme w4a8 --config weights --shapes \"$PWD/own\" | tail -5");
+    assert_has(output, nmm_version());
+    assert_has(output, "\n  code      generic\n"
+                       "  options   --scheme --shapes --device --arch --config\n");
+    assert_has(output, " passed and 0 failed, in ");
+    assert_null(strstr(output, "own"));
+}
+
+/* The stand-in is a Hopper card that runs no kernel, so every case fails. */
+TEST(a_report_names_the_card_and_what_failed_but_no_path) {
+    const char *output =
+        run(0, "export NIBBLEMM_NVRTC='" STAND_IN "' NIBBLEMM_CACHE_DIR=/dev/null/cache; "
+               "export LD_LIBRARY_PATH=\"${NIBBLEMM_NVRTC%/*}\"; nibblemm check --arch sm_120 "
+               "--scheme w4a8 --config 'async-m128-*' --shape 3x5x7 --overlap >log; "
+               "test $? = 1 && sed '1,/paste these lines/d' log");
+    assert_has(output, "  device    Stand-in sm_90, 132 SMs\n  code      sm_120\n"
+                       "  driver    CUDA 13.0, on an sm_90 card\n  NVRTC     13.0\n"
+                       "  options   --scheme --shape --arch --config --overlap\n"
+                       "  cases     0 passed and ");
+    assert_has(output, "trials by config:  async-m128-");
+    assert_null(strstr(output, "libcuda"));
+}
+
 /* Field `index` of a row of CSV. */
 static double number_at(const char *row, int index) {
     while (index--) row += strcspn(row, ",") + 1;
@@ -158,6 +183,8 @@ int main(void) {
                                        RUN(a_utf16_file_is_read),
                                        RUN(a_failed_run_leaves_the_old_file),
                                        RUN(check_passes_and_lists_its_trials),
+                                       RUN(check_ends_with_lines_for_a_report),
+                                       RUN(a_report_names_the_card_and_what_failed_but_no_path),
                                        RUN(bench_derives_its_columns_from_the_time),
                                        RUN(a_sweep_times_the_configs_that_plan_lists),
                                        RUN(the_watchdog_names_what_hung)};
