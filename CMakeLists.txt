@@ -24,7 +24,7 @@ find_package(OpenMP COMPONENTS C)
 
 # The whole library with its inner names visible, for the command and the tests.
 file(GLOB library_sources CONFIGURE_DEPENDS src/base/*.c src/format/*.c src/core/*.c src/weights/*.c
-     src/plan/*.c)
+     src/file/*.c src/plan/*.c)
 add_library(nibblemm_objects OBJECT ${library_sources})
 target_include_directories(nibblemm_objects PUBLIC include src)
 target_compile_definitions(nibblemm_objects PUBLIC _GNU_SOURCE)
@@ -56,8 +56,10 @@ if(SKBUILD OR NOT CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   return()
 endif()
 
-add_executable(example_linear examples/linear.c)
-target_link_libraries(example_linear PRIVATE nibblemm::nibblemm m)
+foreach(name linear layer)
+  add_executable(example_${name} examples/${name}.c)
+  target_link_libraries(example_${name} PRIVATE nibblemm::nibblemm m)
+endforeach()
 include(cmake/install.cmake)
 enable_testing()
 add_subdirectory(tests/c)

@@ -42,7 +42,7 @@ endif
         lint-c lint-python format install clean
 
 all: configure
-	$(COMPILE) --target nibblemm nibblemm_command example_linear
+	$(COMPILE) --target nibblemm nibblemm_command example_linear example_layer
 
 set-up:
 	@tools/set-up build
@@ -81,7 +81,7 @@ test-compute-sanitizer: all
 	$(IN_VENV) tests/compute_sanitizer.sh $(BUILD)/nibblemm $(BUILD)/compute-sanitizer $(JOBS)
 
 test-python: $(VENV)/.package
-	$(IN_VENV) $(KEEP_BYTECODE) pytest tests/python
+	$(IN_VENV) $(KEEP_BYTECODE) NIBBLEMM_BUILD='$(abspath $(BUILD))' pytest tests/python
 
 test-architectures: $(VENV)/.package
 	$(IN_VENV) $(KEEP_BYTECODE) pytest tests/python/test_architectures.py --all-architectures

@@ -280,6 +280,45 @@ typedef struct nmm_rounding {
 NMM_API nmm_status nmm_round_columns(nmm_context *context, const nmm_weight *weight,
                                      const nmm_rounding *rounding, void *stream);
 
+/* ---- Files ---- */
+
+/* An open safetensors file, as nm.save, save_model or save_pretrained writes it. Any number of
+ * threads may share it. A bad file is NMM_INVALID_ARGUMENT; an unreadable one, NMM_IO_FAILED. */
+typedef struct nmm_file nmm_file;
+
+/* A quantized weight or an ordinary tensor. It belongs to the file, as does all that it points to.
+ */
+typedef struct nmm_file_entry {
+    const char *name;    /* in UTF-8 */
+    const char *tied_to; /* the name of the entry whose data this one shares; else NULL */
+    size_t bytes;        /* of the packed weight, or of the tensor */
+    nmm_format format;   /* of a weight; a tensor has NMM_FAMILY_NONE */
+    /* The rest describe a tensor, which is row-major. For a weight they are zero. */
+    const char *dtype_tag; /* the file's own, such as "BF16" or "I64" */
+    nmm_dtype dtype;       /* NMM_DTYPE_NONE if the library has no such type */
+    int32_t axes;
+    const int64_t *shape;
+    int64_t reserved[8];
+} nmm_file_entry;
+
+/* Checks all but the values in the tensors. */
+NMM_API nmm_status nmm_file_open(const char *path, nmm_file **file);
+/* Weights that were loaded from it stay valid. */
+NMM_API void nmm_file_close(nmm_file *file);
+/* Every entry, in strcmp's order of their names. */
+NMM_API nmm_status nmm_file_list(const nmm_file *file, const nmm_file_entry **entries,
+                                 int64_t *count);
+NMM_API nmm_status nmm_file_find(const nmm_file *file, const char *name,
+                                 const nmm_file_entry **entry);
+/* Packs a weight or a stack into weight->data, and sets weight->format. If `data` is NULL, it also
+ * allocates the memory, for the caller to nmm_free. It checks the values, and waits for the stream.
+ */
+NMM_API nmm_status nmm_file_load(nmm_context *context, const nmm_file *file, const char *name,
+                                 nmm_weight *weight, void *stream);
+/* Copies `bytes` of an ordinary tensor, from its byte `offset` on, into the host's memory. */
+NMM_API nmm_status nmm_file_read(const nmm_file *file, const char *name, size_t offset,
+                                 size_t bytes, void *to);
+
 /* ---- Products ---- */
 
 /* For nmm_plan_options.flags. */
