@@ -9,7 +9,7 @@ from nibblemm.checkpoints import gguf as gguf_reader
 from nibblemm.checkpoints._config import reader_for
 
 GPTQ, AWQ, NF4 = "gptq-v1-4bit-g32-act", "awq-g32", "bitsandbytes-nf4-b64-nested"
-W8A8 = "compressed-w8a8"
+W8A8, AUTO_ROUND = "compressed-w8a8", "autoround-4bit"
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -38,6 +38,11 @@ def test_reading_on_a_gpu(gpu, case):
         ("compressed-fp8a16", "fp8a16 20x64 bfloat16"),
         ("compressed-fp8-b128", "fp8-b128 130x160 bfloat16"),
         ("fp8-block", "fp8-b128 130x160 float32"),
+        ("modelopt-fp8-static", "fp8 20x64 float32 x_scale"),
+        ("modelopt-fp8-rows", "fp8 20x64 float32"),
+        ("modelopt-fp8-block", "fp8a16-g128 130x160 float32"),
+        ("autoround-gptq-3bit-sym", "w3a16-g32 32x64 float16"),
+        ("bitsandbytes-int8", "w8a16 20x64 float32"),
     ],
 )
 def test_the_scheme_rounds_activations_as_the_config_says(case, key):
@@ -53,7 +58,7 @@ def test_each_missing_cut_or_cast_tensor_is_named(case):
     tensors, config = layer_of(case)
     for name, tensor in tensors.items():
         others = {key: value for key, value in tensors.items() if key != name}
-        if name != "g_idx" or config["desc_act"]:
+        if name not in ("g_idx", "weight_format") or config.get("desc_act"):
             with pytest.raises(ValueError, match=f"{name.split('__')[0]}.* is missing"):
                 read(others, config)
         with pytest.raises(ValueError, match=f"{name} is torch.float64"):
@@ -61,7 +66,7 @@ def test_each_missing_cut_or_cast_tensor_is_named(case):
         if name == "weight" and case.endswith("static"):
             continue  # one scale suits any shape
         with pytest.raises(ValueError, match=r"has the shape|words|bytes|block size"):
-            read(others | {name: torch.cat([tensor] * 9)}, config)
+            read(others | {name: torch.cat([torch.atleast_1d(tensor)] * 9)}, config)
 
 
 def in_group(part, **changes):
@@ -84,13 +89,19 @@ def in_group(part, **changes):
         (GPTQ, {"dynamic": {"-:.*mlp": {}}}, "says it is not"),
         (AWQ, {"version": "GEMV"}, "version is 'gemv'"),
         (AWQ, {"group_size": 40}, "group size is 40; it must be a multiple of 32"),
+        (AUTO_ROUND, {"packing_format": "auto_round:llm_compressor"}, "packing_format is"),
+        (AUTO_ROUND, {"packing_format": None}, "the config has no packing_format"),
+        (AUTO_ROUND, {"data_type": "mx_fp"}, "data_type is 'mx_fp'"),
+        (AUTO_ROUND, {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        (AUTO_ROUND, {"extra_config": {".*mlp.*": {"act_bits": 8}}}, "act_bits is 8"),
+        (AUTO_ROUND, {"extra_config": {"model.mlp": {"bits": 16}}}, "says it is not"),
+        ("modelopt-fp8-block", {"group_size": 64}, "group_size is 64"),
         ("fp8-block", {"weight_block_size": [64, 64]}, "weight_block_size"),
         ("fp8-block", {"activation_scheme": "static"}, "activation_scheme is 'static'"),
         (W8A8, in_group("input_activations", symmetric=False), "asymmetric activations"),
         (W8A8, in_group("input_activations", strategy="tensor"), "by tensor with dynamic=True"),
         (W8A8, in_group("input_activations", type="float"), "int8 weights with float8"),
         (W8A8, in_group("weights", symmetric=False), "asymmetric weights"),
-        (W8A8, {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         (W8A8, {"transform_config": {"config_groups": {}}}, "transform_config"),
         (W8A8, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
         (W8A8, {"ignore": ["re:.*mlp"]}, "ignores it"),
@@ -120,6 +131,26 @@ def test_the_config_is_that_of_the_layers_name():
     groups["group_1"] = groups["group_0"] | {"targets": ["re:.*mlp"], "input_activations": None}
     assert read(tensors, config, "model.mlp").scheme == "w8a16"
     assert read(tensors, config, "model.attn").scheme == "w8a8"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {".*mlp.*": {"bits": 2}, "model.mlp.gate_proj": {"bits": 4, "group_size": None}},
+        {".*attn.*": {"bits": 2}, ".*gate.*": {"bits": 4}, ".*proj": {"bits": 3}},
+        {"model.mlp.gate": {"bits": 16}, "gate_proj": {"bits": 4}},
+    ],
+)
+def test_autorounds_overrides_go_by_name_and_then_by_pattern(overrides):
+    tensors, config = layer_of(AUTO_ROUND)
+    config |= {"bits": 8, "extra_config": overrides}
+    assert_decodes_as_its_maker_does(read(tensors, config, "model.mlp.gate_proj"), AUTO_ROUND)
+
+
+def test_autorounds_zeros_under_the_wrong_packing_are_refused():
+    tensors, config = layer_of("autoround-gptq-3bit-sym")
+    with pytest.raises(ValueError, match="correct the config's packing_format"):
+        read(tensors, config | {"packing_format": "auto_round"})
 
 
 def words(word, *shape):
@@ -200,7 +231,7 @@ def test_fp8_with_one_scale_for_the_tensor(names):
         read(tensors | {names[0]: torch.ones(2, 1)}, {"quant_method": "fp8"})
 
 
-def test_blocks_that_cross_rows_and_llm_int8():
+def test_blocks_that_cross_rows():
     tensors, config = layer_of(NF4)
     key = "weight.quant_state.bitsandbytes__nf4"
     text = bytes(tensors[key].tolist()).replace(b"[48, 384]", b"[192, 96]")
@@ -209,8 +240,12 @@ def test_blocks_that_cross_rows_and_llm_int8():
     text = text.replace(b"[192, 96]", b"[384, 48]")
     with pytest.raises(ValueError, match="blocks of 64 cross rows"):
         read(tensors | {key: torch.tensor(list(text), dtype=torch.uint8)}, config)
-    with pytest.raises(ValueError, match=r"LLM\.int8"):
-        read({"SCB": torch.ones(4)}, config)
+
+
+def test_llm_int8_in_a_tiled_order_is_refused():
+    tensors, config = layer_of("bitsandbytes-int8")
+    with pytest.raises(ValueError, match="weight_format is not 0"):
+        read(tensors | {"weight_format": torch.tensor(2, dtype=torch.uint8)}, config)
 
 
 def test_gguf_tensors_decode_as_the_gguf_package_does(tmp_path):

@@ -23,6 +23,9 @@ transformers = pytest.importorskip("transformers")
         ("compressed-w4a16-zp", 1, 1e-5),
         ("compressed-w8a8", 2, 1e-2),  # the dense model does not round its activations
         ("fp8-block", 1, 5e-2),
+        ("autoround-4bit", 1, 1e-5),
+        ("bitsandbytes-int8", 2, 1e-5),
+        ("modelopt-fp8-block", 1, 1e-5),
     ],
 )
 def test_a_checkpoint_loads_runs_and_saves_again(case, shards, tolerance, tmp_path):
@@ -133,6 +136,17 @@ def test_a_damaged_checkpoint_is_refused_by_name(change, message, tmp_path):
     write_case(tmp_path, change=change)
     with pytest.raises(ValueError, match=message):
         from_pretrained(tmp_path)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_scales_for_the_kv_cache_are_passed_over(tmp_path):
+    tensors, config = layer_of("compressed-w4a16-zp")
+    config["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    names = "k_scale", "v_scale", "k_zero_point", "q_scale", "v_proj.v_scale", "k_proj.output_scale"
+    scales = {f"model.layers.0.self_attn.{name}": torch.rand(1) for name in names}
+    dense = llama(read(tensors, config).dequantize())
+    write(tmp_path, dense, tensors, config, change=lambda state: state.update(scales))
+    assert relative_error(from_pretrained(tmp_path)(TOKENS).logits, dense(TOKENS).logits) < 1e-5
 
 
 def test_a_bias_of_zeros_is_no_bias(tmp_path):

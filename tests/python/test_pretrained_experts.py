@@ -20,9 +20,11 @@ CONFIGS = {
     "gptq": {"bits": 4, "group_size": 32, "checkpoint_format": "gptq_v2", "desc_act": True},
     "awq": {"bits": 4, "group_size": 32, "version": "gemm"},
     "compressed-tensors": {"format": "pack-quantized", "config_groups": {"all": _GROUP}},
+    "auto-round": {"bits": 4, "group_size": 32, "packing_format": "auto_round:auto_awq"},
     "fp8": {"weight_block_size": [128, 128]},
 }
 PARTS = {"mixtral": ("w1", "w3", "w2")}
+TRANSPOSED = ("llama4_text", "gpt_oss")
 
 
 def words(*shape):
@@ -39,7 +41,7 @@ def random_layer(method, expert):
         packed = words(SIDE, SIDE // 8)
         return {"weight_packed": packed, "weight_scale": scales.T, "weight_shape": shape}
     layer = {"qzeros": words(GROUPS, SIDE // 8), "scales": scales}
-    if method == "awq":
+    if method in ("awq", "auto-round"):
         return layer | {"qweight": words(SIDE, SIDE // 8)}
     order = torch.randperm(SIDE, generator=torch.Generator().manual_seed(expert))
     if expert == 1:  # one that needs neither a permutation nor zero points
@@ -59,12 +61,18 @@ def checkpoint(kind, method):
     for e in range(COUNT):
         parts = PARTS.get(kind, ("gate_proj", "up_proj", "down_proj"))
         layers = {part: random_layer(method, e) for part in parts}
+        if kind == "gpt_oss":
+            biases = *experts.gate_up_proj_bias[e].view(-1, 2).T, experts.down_proj_bias[e]
+            state |= {
+                f"{name}.{e}.{p}.bias": b.detach() for p, b in zip(parts, biases, strict=True)
+            }
         for part, tensors in layers.items():
             state |= {f"{name}.{e}.{part}.{member}": t for member, t in tensors.items()}
         weights.append([read(tensors, config) for tensors in layers.values()])
         gate, up, down = (w.dequantize() for w in weights[-1])
-        for stack, matrix in (("gate_up_proj", torch.cat([gate, up])), ("down_proj", down)):
-            getattr(experts, stack).data[e] = matrix.T if kind == "llama4_text" else matrix
+        first = torch.stack([gate, up], 1 if kind == "gpt_oss" else 0).flatten(0, 1)
+        for stack, matrix in (("gate_up_proj", first), ("down_proj", down)):
+            getattr(experts, stack).data[e] = matrix.T if kind in TRANSPOSED else matrix
     if kind == "mixtral":
         state = {key.replace(".mlp.", ".block_sparse_moe."): value for key, value in state.items()}
     return dense, state, config, weights
@@ -77,6 +85,7 @@ def checkpoint(kind, method):
         ("qwen3_moe", "awq"),
         ("llama4_text", "compressed-tensors"),
         ("deepseek_v3", "fp8"),
+        ("gpt_oss", "auto-round"),
     ],
 )
 def test_experts_keep_their_codes(kind, method, tmp_path):
@@ -126,6 +135,28 @@ def test_experts_that_make_no_stack_are_refused(damage, message, tmp_path):
     damage(state)
     write_state(tmp_path, dense, state, config)
     with pytest.raises(ValueError, match=message):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "algorithm", "shape"),
+    [("gpt_oss", "FP8", ()), ("llama4_text", "FP8_PER_CHANNEL_PER_TOKEN", (4,))],
+)
+def test_modelopts_stacks_in_fp8(kind, algorithm, shape, tmp_path):
+    state, wanted = (dense := mixture(kind)).state_dict(), {}
+    for key in [key for key in state if key.endswith("_proj")]:
+        codes, scale = state[key].to(torch.float8_e4m3fn), torch.rand(shape) + 1
+        state |= {key: codes, f"{key}_weight_scale": scale}
+        state |= {} if shape else {f"{key}_input_scale": torch.tensor(0.25)}
+        wanted[key] = codes.float() * scale.view(-1, 1, 1)
+    write_state(tmp_path, dense, state, {"quant_method": "modelopt", "quant_algo": algorithm})
+    stacks = stacks_of(from_pretrained(tmp_path))
+    assert stacks.keys() == wanted.keys()
+    for key, stack in stacks.items():
+        assert torch.equal(stack, wanted[key])
+        assert stack.x_scale() is None if shape else (stack.x_scale() == 0.25).all()
+    write_state(tmp_path, dense, state, {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"})
+    with pytest.raises(ValueError, match="_proj: FP8_PB_WO is not supported for experts"):
         from_pretrained(tmp_path)
 
 

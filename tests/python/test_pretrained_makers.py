@@ -24,10 +24,10 @@ def logits_of(model):
     return model(tokens).logits
 
 
-def error_against_the_maker(folder):
+def error_against_the_maker(folder, theirs=None):
     model = from_pretrained(folder)
     assert sum(isinstance(module, Linear) for module in model.modules()) == 210
-    error = relative_error(logits_of(model), logits_of(load(folder, device_map="cpu")))
+    error = relative_error(logits_of(model), logits_of(theirs or load(folder, device_map="cpu")))
     print(f"relative error of the logits: {error:.1e}")
     return error
 
@@ -42,6 +42,18 @@ def test_bitsandbytes(kind, nested, tmp_path, monkeypatch):
     model = load(NAME, quantization_config=config, device_map="cpu")
     model.save_pretrained(tmp_path, max_shard_size="30MB")
     assert error_against_the_maker(tmp_path) < 1e-4
+
+
+def test_llm_int8(tmp_path):
+    """Against its decoded weights, since its kernel also rounds X."""
+    config = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    theirs, twin = load(NAME, quantization_config=config, device_map="cpu"), load(NAME)
+    theirs.save_pretrained(tmp_path)
+    decode = bitsandbytes.functional.int8_vectorwise_dequant
+    for name, weight in theirs.named_parameters():
+        if weight.dtype == torch.int8:
+            twin.get_parameter(name).data = decode(weight.data, weight.SCB)
+    assert error_against_the_maker(tmp_path, twin) < 1e-4
 
 
 @pytest.mark.parametrize(("bits", "symmetric"), [(4, False), (8, True)])

@@ -32,8 +32,8 @@ def scales(largest_code, *shape):
     return ((torch.rand(shape) + 0.5) * SPREAD / largest_code).half()
 
 
-def e4m3(n, k):
-    return (torch.randn(n, k) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
+def e4m3(*shape):
+    return (torch.randn(shape) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
 
 
 def gptq(bits, act_order=False):
@@ -133,11 +133,34 @@ def fp8_blocks():
 
 
 def fp8_static():
-    def tensors(n, k):
+    def tensors(*shape):
         x_scale = torch.rand(()) / 20 + 0.05
-        return {"weight": e4m3(n, k), "weight_scale": scales(100).float(), "input_scale": x_scale}
+        return {"weight": e4m3(*shape), "weight_scale": scales(100).float(), "input_scale": x_scale}
 
     return tensors, {"quant_method": "fp8", "activation_scheme": "static"}
+
+
+def modelopt_fp8():
+    config = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]}
+    return fp8_static()[0], config
+
+
+def auto_round(packing):
+    def tensors(n, k):
+        return {member: t for member, t in gptq(4)[0](n, k).items() if member != "g_idx"}
+
+    config = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "sym": False}
+    if packing.endswith("awq"):
+        return awq()[0], config | {"group_size": 128}
+    return tensors, config | {"group_size": 32, "extra_config": {".*_proj": {"group_size": 64}}}
+
+
+def llm_int8():
+    def tensors(n, k):
+        codes, order = torch.randint(-127, 128, (n, k)).char(), torch.tensor(0).byte()
+        return {"weight": codes, "SCB": scales(1, n).float(), "weight_format": order}
+
+    return tensors, {"quant_method": "bitsandbytes", "load_in_8bit": True}
 
 
 def bitsandbytes():

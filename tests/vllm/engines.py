@@ -24,6 +24,10 @@ if ON_GPU:
     COMPILED |= {"compilation_config": {"cudagraph_capture_sizes": [1, 4]}}
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def scheme(name, **options):
     return {"additional_config": {"nibblemm": {"scheme": name, **options}}}
 

@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from checkpoints import fp4, linear_layers, llama, modelopt, write_state
+from checkpoints import fp4, linear_layers, llama, modelopt, modelopt_fp8, write_state
 from engines import DTYPE, ON_GPU
 
 from nibblemm.torch import from_pretrained, quantize_model
@@ -82,8 +82,9 @@ def write(folder, layout, model, change=None):
 
 
 def write_stacks(folder, method, model, change=None):
-    """FP4 experts that are saved together. ModelOpt quantizes attention and its cache too."""
-    (tensors, config), state = modelopt(), dict(model.state_dict())
+    """Experts that are saved together. ModelOpt quantizes attention and its cache too."""
+    tensors, config = modelopt_fp8() if method == "modelopt_fp8" else modelopt()
+    state = dict(model.state_dict())
     for key in [key for key in state if key.endswith("_proj")]:
         shape = state.pop(key).mT.shape
         if method == "mxfp4":
@@ -92,17 +93,18 @@ def write_stacks(folder, method, model, change=None):
             state |= {f"{key}_blocks": pairs.unflatten(-1, (-1, 16)), f"{key}_scales": groups}
         else:
             members = {m: t.mT.contiguous() if t.ndim else t for m, t in tensors(*shape).items()}
-            members["weight_scale_2"] /= 8 if key.endswith("down_proj") else 1
+            factor = "weight_scale_2" if method == "modelopt" else "weight_scale"
+            members[factor] /= 8 if key.endswith("down_proj") else 1
             state[key] = members.pop("weight")
             state |= {f"{key}_{member}": t for member, t in members.items()}
-    for name, shape in linear_layers(model).items() if method == "modelopt" else ():
+    for name, shape in linear_layers(model).items() if method != "mxfp4" else ():
         if "self_attn" in name:
             state |= {f"{name}.{member}": t for member, t in tensors(*shape).items()}
         if name.endswith(("k_proj", "v_proj")):
             state[f"{name}.{name[-6]}_scale"] = torch.ones(())
     if change:
         change(state)
-    write_state(folder, model, state, config if method == "modelopt" else {"quant_method": method})
+    write_state(folder, model, state, config if method != "mxfp4" else {"quant_method": method})
 
 
 def quantized(kind, folder, schemes):

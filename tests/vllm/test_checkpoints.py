@@ -1,5 +1,6 @@
 """Other tools' checkpoints, on one rank."""
 
+import functools
 import json
 
 import checkpoints
@@ -7,7 +8,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import llama, write
-from engines import assert_agrees, layer_of, serving
+from engines import assert_agrees, layer_of, serving, slow
 from safetensors.torch import save_file
 
 from nibblemm.torch import from_pretrained
@@ -32,6 +33,10 @@ def reference(folder):
         (checkpoints.fp8_blocks, "fp8-b128", 1),
         (checkpoints.fp8_static, "fp8", 3),
         (checkpoints.bitsandbytes, "nf4-g64", 1),
+        slow(checkpoints.llm_int8, "w8a16", 1),
+        slow(checkpoints.modelopt_fp8, "fp8", 3),
+        slow(lambda: checkpoints.auto_round("auto_round"), "w4a16-g64-zp", 1),
+        (lambda: checkpoints.auto_round("auto_round:auto_awq"), "w4a16-g128-zp", 1),
         (checkpoints.higgs, "lut4x2-g64-h128", 1),
         (lambda: checkpoints.compressed_fp4("nvfp4"), "nvfp4", 1),
         (lambda: checkpoints.compressed_fp4("mxfp4"), "mxfp4", 1),
@@ -56,12 +61,33 @@ def test_settings_in_a_file_of_their_own(tmp_path, log):
     assert "8 in w4a16-g64-zp" in log[-1]
 
 
-def test_modelopt_with_its_own_file_and_scales_for_the_cache(tmp_path, log):
-    def add_scales(state):
-        for layer in range(2):
-            for x in "kv":
-                state[f"model.layers.{layer}.self_attn.{x}_proj.{x}_scale"] = torch.ones(())
+def add_cache_scales(state, template="{x}_scale"):
+    for layer in range(2):
+        for x, scale in (("k", 0.25), ("v", 0.5)):
+            state[f"model.layers.{layer}.self_attn.{template.format(x=x)}"] = torch.tensor([scale])
 
+
+def test_vllm_gets_the_scales_for_its_cache(tmp_path):
+    tensors, config = checkpoints.compressed_w4a16()
+    cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True}
+    write(tmp_path, (tensors, config | {"kv_cache_scheme": cache}), change=add_cache_scales)
+    with serving(tmp_path) as llm:
+        attention = layer_of(llm, "model.layers.1.self_attn.attn")
+        assert attention.kv_cache_dtype == "fp8"
+        assert (attention._k_scale.item(), attention._v_scale.item()) == (0.25, 0.5)
+
+
+def test_scales_that_vllm_cannot_load_need_an_unquantized_cache(tmp_path):
+    write(tmp_path, checkpoints.llm_int8(), change=add_cache_scales)
+    message = r"the KV cache is fp8, but .* such as model.layers.0.self_attn.k_scale"
+    with pytest.raises(ValueError, match=message), serving(tmp_path, kv_cache_dtype="fp8"):
+        pass
+    with serving(tmp_path) as llm:
+        assert_agrees(llm, reference(tmp_path))
+
+
+def test_modelopt_with_its_own_file_and_scales_for_the_cache(tmp_path, log):
+    add_scales = functools.partial(add_cache_scales, template="{x}_proj.{x}_scale")
     write(tmp_path, (checkpoints.modelopt()[0], None), change=add_scales)
     settings = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": None}
     config = {"producer": {"name": "modelopt"}, "quantization": settings | {"exclude_modules": []}}

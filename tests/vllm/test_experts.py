@@ -17,15 +17,12 @@ from engines import (
     scheme,
     served,
     serving,
+    slow,
 )
 from mixtures import attention_for, mixture, quantized, reference, write, write_stacks
 
 long = pytest.mark.long
 FIRST = "model.layers.0.mlp.experts.routed_experts"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=long)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +38,8 @@ def slow(*values):
         slow("Qwen3Moe", checkpoints.fp8_static, "fp8"),
         slow("Mixtral", checkpoints.bitsandbytes, "nf4-g64"),
         slow("Qwen3Moe", checkpoints.modelopt, "nvfp4"),
+        slow("Qwen3Moe", checkpoints.modelopt_fp8, "fp8"),
+        slow("Qwen3Moe", lambda: checkpoints.auto_round("auto_round"), "w4a16-g64-zp"),
         slow("Qwen2Moe", lambda: checkpoints.compressed_fp4("nvfp4"), "nvfp4"),
         slow("Mixtral", lambda: checkpoints.compressed_fp4("mxfp4"), "mxfp4"),
     ],
@@ -58,12 +57,13 @@ def test_a_layer_for_each_expert(tmp_path, monkeypatch, log, kind, layout, name)
         ("GptOss", "mxfp4", "mxfp4"),
         slow("GptOss", "modelopt", "nvfp4"),
         slow("Llama4", "modelopt", "nvfp4"),
+        slow("Llama4", "modelopt_fp8", "fp8"),
     ],
 )
 def test_stacks_of_other_tools(tmp_path, monkeypatch, log, kind, method, name):
     write_stacks(tmp_path, method, mixture(kind))
     with serving(tmp_path, **attention_for(kind, monkeypatch)) as llm:
-        assert_agrees(llm, reference(tmp_path))
+        assert_agrees(llm, reference(tmp_path), rounds_x=name == "fp8")
     assert f"2 of experts in {name}" in log[-1]
 
 

@@ -148,7 +148,8 @@ def test_stacked_experts_reach_vllm_as_they_are_whatever_their_name():
     ("method", "settings", "kept", "what"),
     [
         ("quark", {}, "quark", "quark,"),
-        ("modelopt", {"quant_algo": "FP8"}, "modelopt", "(quant_algo is 'fp8'"),
+        ("modelopt", {"quant_algo": "MXFP8"}, "modelopt_mxfp8", "(quant_algo is 'mxfp8'"),
+        ("auto-round", {"data_type": "mx_fp"}, "inc", "(data_type is 'mx_fp'"),
         (
             "modelopt",
             {"quant_algo": "NVFP4", "weight_scale_encoding": "a"},

@@ -1,16 +1,28 @@
 """Which tool quantized a checkpoint, and how."""
 
 import importlib
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "higgs", "mxfp4", "modelopt")
+METHODS = (
+    *("gptq", "awq", "auto-round", "bitsandbytes", "compressed-tensors"),
+    *("fp8", "higgs", "mxfp4", "modelopt"),
+)
 _OWN_FILES = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
 CONFIG_FILES = tuple(_OWN_FILES)
+_OF_THE_CACHE = re.compile(
+    r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.([kv]_bias|output_scale))$"
+)
+
+
+def is_of_the_cache(key: str) -> bool:
+    """Whether a tensor is for rounding the KV cache or attention's operands, and no weight."""
+    return bool(_OF_THE_CACHE.search(key))
 
 
 def quantization_config(

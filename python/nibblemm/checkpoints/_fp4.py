@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from nibblemm._files import blaming
-from nibblemm._weight import Weight, stack
+from nibblemm._weight import Weight
+from nibblemm.checkpoints import _parts
 from nibblemm.checkpoints._parts import FLOATS, Tensors, ceil_div, fields, take
 
 GROUPS = {"mxfp4": 32, "nvfp4": 16}
@@ -41,14 +41,4 @@ def experts(
     scheme: str, pairs: Tensor, scales: Tensor, interleaved: bool, factor: float | None = None
 ) -> Weight:
     """From [E, N, K / 2] and [E, N, groups]. Only one expert's codes are ever a byte each."""
-    if interleaved and pairs.shape[1] % 2:
-        raise ValueError(f"it has {pairs.shape[1]} rows, but gate and up must have as many each")
-
-    def rows(values: Tensor) -> Tensor:
-        return (torch.cat([values[::2], values[1::2]]) if interleaved else values).contiguous()
-
-    def expert(e: int) -> Weight:
-        with blaming(f"expert {e}"):
-            return matrix(scheme, rows(pairs[e]), rows(scales[e]), factor)
-
-    return stack(map(expert, range(len(pairs))))
+    return _parts.experts(lambda p, s: matrix(scheme, p, s, factor), pairs, scales, interleaved)

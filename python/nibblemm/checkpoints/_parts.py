@@ -1,12 +1,13 @@
 """What the readers share: checked tensors, bit streams, and groups of any size."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from nibblemm._weight import Weight
+from nibblemm._files import blaming
+from nibblemm._weight import Weight, stack
 
 Tensors: TypeAlias = Mapping[str, Tensor]
 Config: TypeAlias = Mapping[str, Any]
@@ -136,3 +137,20 @@ def grouped(
         zeros = None
     scheme = family + suffixes + ("" if zeros is None else "-zp")
     return Weight.from_codes(codes, scales, scheme, zeros, **members)
+
+
+def experts(
+    matrix: Callable[[Tensor, Tensor], Weight], codes: Tensor, scales: Tensor, interleaved: bool
+) -> Weight:
+    """A stack from `codes` and `scales` [E, N, ...]. `matrix` makes one expert of its share."""
+    if interleaved and codes.shape[1] % 2:
+        raise ValueError(f"it has {codes.shape[1]} rows, but gate and up must have as many each")
+
+    def rows(values: Tensor) -> Tensor:
+        return (torch.cat([values[::2], values[1::2]]) if interleaved else values).contiguous()
+
+    def expert(e: int) -> Weight:
+        with blaming(f"expert {e}"):
+            return matrix(rows(codes[e]), rows(scales[e]))
+
+    return stack(map(expert, range(len(codes))))

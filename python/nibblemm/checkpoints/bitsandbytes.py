@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4 and FP4, nested or not."""
+"""bitsandbytes' NF4 and FP4, nested or not, and LLM.int8's weights."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from nibblemm.checkpoints import _parts
 from nibblemm.checkpoints._parts import FLOATS, Config, Name, Tensors, ceil_div, take
 
 _STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
+_OF_INT8 = ("SCB", "weight_format")
 MEMBERS = (
     "weight",
     "weight.absmax",
@@ -19,7 +20,7 @@ MEMBERS = (
     "weight.nested_absmax",
     "weight.nested_quant_map",
     *_STATES,
-    "SCB",  # of LLM.int8, to be refused by name
+    *_OF_INT8,
 )
 
 
@@ -48,10 +49,19 @@ def _scales(tensors: Tensors, state: Config, blocks: int) -> Tensor:
     return values[codes.long()] * scales[owners] + state["nested_offset"]
 
 
+def _read_int8(tensors: Tensors) -> Weight:
+    """`SCB` is each row's largest magnitude."""
+    if "weight_format" in tensors and take(tensors, "weight_format", torch.uint8, 1).any():
+        raise ValueError("weight_format is not 0, so the codes lie in tiles for one kind of GPU")
+    values = take(tensors, "weight", torch.int8, None, None)
+    scales = take(tensors, "SCB", FLOATS, len(values)).float() / 127
+    return Weight.from_codes(values.view(torch.uint8) ^ 0x80, scales, "w8a16")
+
+
 def read(tensors: Tensors, config: Config | None = None, name: Name = "") -> Weight:
-    """Gives `nf4`, or `lut4` for FP4, with float32 scales. It needs no `config`."""
-    if "SCB" in tensors:
-        raise ValueError("it is in LLM.int8's layout; only NF4 and FP4 are supported")
+    """Gives `nf4`, `lut4` for FP4, or `w8a16`, with float32 scales. It needs no `config`."""
+    if tensors.keys() & _OF_INT8:
+        return _read_int8(tensors)
     state = _state(tensors)
     (n, k), block = state["shape"], state["blocksize"]
     # Blocks run on from row to row. Pieces of this size lie in one row and in one block.

@@ -140,7 +140,7 @@ def _x_scale(tensors: Tensors, inputs: Config) -> Tensor | None:
 
 def _describe(config: Config, name: Name) -> tuple[str, str, Config, Config]:
     """A layer's layout and family, and the arguments of its weights and of its activations."""
-    _parts.refuse_if_set(config, "kv_cache_scheme", "transform_config")
+    _parts.refuse_if_set(config, "transform_config")
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise ValueError("sparse storage is not supported")
     group = _group_of(config, name)

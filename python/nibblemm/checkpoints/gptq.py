@@ -85,9 +85,12 @@ def check(config: Config, name: Name = "") -> None:
 
 def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
     """Gives `w2a16` to `w8a16`, with a permutation under act-order."""
-    config = _layer_config(config, name)
-    format_key, layout, bits = _layout(config)
+    return decode(tensors, _layer_config(config, name))
 
+
+def decode(tensors: Tensors, config: Config, format_key: str | None = None) -> Weight:
+    """By one layer's config. `format_key` is another tool's word for the version, for messages."""
+    own_key, layout, bits = _layout(config)
     qweight = take(tensors, "qweight", torch.int32, None, None)
     k, n = len(qweight) * 32 // bits, qweight.shape[1]
     g_idx = None
@@ -106,7 +109,7 @@ def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
     if config.get("sym") and (zeros == off_by_one).all():
         other = "gptq_v2" if layout == "gptq" else "gptq"
         raise ValueError(
-            f"its zero points are those of {other!r}: correct the config's {format_key}"
+            f"its zero points are those of {other!r}: correct the config's {format_key or own_key}"
         )
     codes = _parts.bit_stream(qweight.T, bits, k)
     return _parts.grouped(f"w{bits}a16", codes, scales.T, group, zeros.T, g_idx)

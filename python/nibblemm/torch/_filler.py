@@ -10,6 +10,7 @@ from torch import nn
 
 from nibblemm._files import blaming
 from nibblemm._weight import Weight
+from nibblemm.checkpoints._config import is_of_the_cache
 from nibblemm.torch import _completion, _layers
 from nibblemm.torch._checkpoint import Checkpoint
 from nibblemm.torch._choice import dense_partner
@@ -39,12 +40,7 @@ class Filler:
         self.unused: list[str] = []
 
     def fill(self, saved_names: list[str], layout: Any, config: Mapping[str, Any]) -> None:
-        of_the_cache = getattr(layout, "OF_THE_CACHE", ())
-        wanted = (
-            saved
-            for saved in saved_names
-            if saved.rpartition(".")[2] not in of_the_cache or self._are_parameters([saved])
-        )
+        wanted = (s for s in saved_names if not is_of_the_cache(s) or self._are_parameters([s]))
         keys = {saved: self.names.key_of(saved) for saved in self.names.in_order(wanted)}
         reader = LayerReader(self.model, self.names, layout, config, self._read)
         if hasattr(layout, "read_stack"):

@@ -11,21 +11,24 @@ from nibblemm.torch._dense import holder_of, is_stack, layout_of, stack_names
 
 
 class _IntoLayout:
-    """A step of a conversion, after those that make a stack."""
+    """A step of a conversion, after those that make a stack or its bias."""
 
     def convert(self, made: dict[str, Tensor], model: Any, full_layer_name: str, **_: Any) -> Any:
-        layout = layout_of(*holder_of(model, full_layer_name))
+        layout = layout_of(*holder_of(model, full_layer_name.removesuffix("_bias")))
+        if full_layer_name.endswith("_bias"):
+            return {name: layout.interleaved(tensor, -1) for name, tensor in made.items()}
         return {name: layout.to_model(tensor) for name, tensor in made.items()}
 
 
-def _stacking_steps(loading: Any) -> list[Any]:
+def _stacking_steps(loading: Any, has_biases: bool) -> list[Any]:
     """For models whose own files hold stacks, as Llama 4's do. Quantizers write a layer for each
     expert, and transformers would rebuild the model around those."""
     parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    suffixes = {"weight": "", "bias": "_bias"} if has_biases else {"weight": ""}
     return [
         loading.WeightConverter(
-            [rf"\.experts\.\d+\.{name}\.weight" for name in names],
-            f".experts.{stack}",
+            [rf"\.experts\.\d+\.{name}\.{member}" for name in names],
+            f".experts.{stack}{suffix}",
             [
                 loading.MergeModulelist(0),
                 *[loading.Concatenate(1)] * (len(names) - 1),
@@ -33,6 +36,7 @@ def _stacking_steps(loading: Any) -> list[Any]:
             ],
         )
         for stack, names in parts.items()
+        for member, suffix in suffixes.items()
     ]
 
 
@@ -46,7 +50,8 @@ class SavedNames:
         self._renamings = [s for s in steps if isinstance(s, core_model_loading.WeightRenaming)]
         self._converters = [s for s in steps if isinstance(s, core_model_loading.WeightConverter)]
         if any(map(stack_names, model.modules())):
-            self._converters += _stacking_steps(core_model_loading)
+            has_biases = any(key.endswith(".experts.down_proj_bias") for key in state)
+            self._converters += _stacking_steps(core_model_loading, has_biases)
 
     def in_order(self, saved: Iterable[str]) -> list[str]:
         """As transformers takes them: it joins experts in this order."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nibblemm._files import blaming
 from nibblemm._weight import Weight
-from nibblemm.checkpoints._config import method_in, reader_for
+from nibblemm.checkpoints._config import is_of_the_cache, method_in, reader_for
 from nibblemm.torch._description import METHOD
 from nibblemm.torch._layers import is_within
 from nibblemm.torch._loading import Settings
@@ -32,7 +32,8 @@ class Checkpoint:
     def __init__(
         self, config: dict[str, Any], shapes: dict[str, list[int]], has_stock: bool
     ) -> None:
-        self.config = {**config, "kv_cache_scheme": None} if has_stock else config
+        self.config = config
+        self.cache_scales = sorted(filter(is_of_the_cache, shapes))
         if method_in(config) == METHOD and hasattr(Settings(**config), "scaled_activations"):
             raise ValueError("vLLM's models have no place for the checkpoint's scaled_activations")
         layers, self._stacks = layers_and_stacks(shapes, self._layout()) if config else ({}, set())

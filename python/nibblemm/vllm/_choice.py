@@ -9,7 +9,9 @@ from vllm.model_executor.layers.linear import (
     ReplicatedLinear,
     UnquantizedLinearMethod,
 )
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.v1.kv_cache_interface import is_quantized_kv_cache, kv_cache_uses_per_token_head_scales
 
 from nibblemm.torch._layers import check_all_match, first_match, patterns_of
 from nibblemm.vllm._checkpoint import EXPERTS
@@ -79,6 +81,19 @@ def _stock_method(config: Any, layer: Any, prefix: str) -> Any:
     return config.stock.get_quant_method(layer, prefix)
 
 
+def _choose_for_attention(config: Any, layer: Any, prefix: str) -> Any:
+    """With no method, vLLM would pass over the checkpoint's scales, and round the cache by 1."""
+    method, dtype = _stock_method(config, layer, prefix), layer.kv_cache_dtype
+    needs_scales = is_quantized_kv_cache(dtype) and not kv_cache_uses_per_token_head_scales(dtype)
+    scales = config.checkpoint.cache_scales
+    if scales and needs_scales and not isinstance(method, BaseKVCacheMethod):
+        raise ValueError(
+            f"{prefix}: the KV cache is {dtype}, but vLLM cannot load this checkpoint's scales for "
+            f"it, such as {scales[0]}. Pass --kv-cache-dtype with the model's dtype"
+        )
+    return method
+
+
 def _obstacle_in_files(config: Any, layer: Any, prefix: str) -> str | None:
     checkpoint, names = config.checkpoint, config.checkpoint.experts_at(prefix)
     if reasons := {checkpoint.refused.get(name, EXPERTS) for name in names} - {EXPERTS}:
@@ -116,6 +131,8 @@ def choose_method(config: Any, layer: Any, prefix: str) -> Any:
     """A name that is not recognized costs no accuracy: our layer takes dense values too."""
     if isinstance(layer, RoutedExperts):
         return _choose_for_experts(config, layer, prefix)
+    if hasattr(layer, "kv_cache_dtype"):
+        return _choose_for_attention(config, layer, prefix)
     vllm_config, checkpoint = get_current_vllm_config(), config.checkpoint
     patterns, search = dense_options(config, vllm_config)
     names = part_names(config, prefix)

@@ -9,26 +9,31 @@ from nibblemm.checkpoints._config import METHODS, method_in, reader_for
 from nibblemm.vllm._version import logger
 
 METHOD = "nibblemm"
-_FP4_METHODS = {"gpt_oss_mxfp4": "mxfp4", "modelopt_fp4": "modelopt"}
-"""By the names that vLLM gives to the kinds of them that we read."""
+_READ_IN_PART = {
+    "gpt_oss_mxfp4": "mxfp4",
+    "modelopt_fp4": "modelopt",
+    "modelopt": "modelopt",
+    "inc": "auto-round",
+}
+"""Methods of many kinds, by the names that vLLM gives to the kinds that we read."""
 
 
 def as_saved(quantization: dict[str, Any]) -> dict[str, Any]:
     """vLLM writes its own name of the method into a config, or an empty one if there is none."""
     rest = dict(quantization)
     method = rest.pop("quant_method", "")
-    return rest | {"quant_method": _FP4_METHODS.get(method, method)} if method else rest
+    return rest | {"quant_method": _READ_IN_PART.get(method, method)} if method else rest
 
 
 def unreadable(quantization: dict[str, Any], stock: str) -> str | None:
     """What keeps a whole checkpoint with vLLM's method `stock`, if anything does."""
-    if (method := method_in(quantization)) not in _FP4_METHODS.values():
+    if (method := method_in(quantization)) not in _READ_IN_PART.values():
         return None if method in (METHOD, *METHODS) else method
     try:
         reader_for(quantization).check(quantization)
     except ValueError as refusal:
         return f"this {method} checkpoint ({refusal})"
-    return None if stock in _FP4_METHODS else f"this model's kind of {method}"
+    return None if stock in _READ_IN_PART else f"this model's kind of {method}"
 
 
 def stock_name(quantization: dict[str, Any], hf_config: Any) -> str | None:
