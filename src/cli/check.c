@@ -55,9 +55,10 @@ static nmm_status check(settings *s, nmm_context *device, table *out) {
     TRY(check_shapes(s, &run.trials));
     printf("checking %d trials on %d threads\n", run.trials.count, host_cores());
     nmm_status status = run_suite(&run);
+    if (!run.results) return status; /* it did not start */
     if (status == NMM_OK && !run.total.failures)
         printf("all %d cases passed in %.1f s\n", run.total.cases, seconds_now() - started);
-    if (run.results) print_check_summary(s, &run, status);
+    print_check_summary(s, &run, status);
     TRY(status);
     save_trials(&run, out);
     if (run.total.failures)

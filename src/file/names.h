@@ -15,9 +15,10 @@ typedef struct name_list {
 } name_list;
 
 #define LIST_OF(type) ((name_list){.item_bytes = sizeof(type)})
-// NOLINTNEXTLINE(bugprone-macro-parentheses): a declarator
+// NOLINTBEGIN(bugprone-macro-parentheses): a declarator
 #define EACH_ITEM(type, item, list)                                                                \
     for (type *item = (list).items; item && item < (type *)(list).items + (list).count; item++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 nmm_status add_item(name_list *list, const void *item);
 /* Of items that share a name, it keeps the one whose name lies last in memory. */

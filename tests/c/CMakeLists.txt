@@ -12,7 +12,8 @@ target_compile_definitions(test_harness PUBLIC
 # These run once on each back end.
 set(device_tests test_allocations test_configs test_hard_inputs test_invariance test_large test_plans
                  test_processes test_properties test_ranges test_refused_products
-                 test_refused_weights test_moe test_residual test_rounding test_threads test_tuning)
+                 test_refused_weights test_moe test_residual test_rounding test_threads test_tuning
+                 test_files)
 
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
 foreach(source ${test_sources})
@@ -44,8 +45,10 @@ endforeach()
 foreach(allocator malloc calloc realloc strdup posix_memalign asprintf)
   target_link_options(test_allocations PRIVATE LINKER:--wrap=${allocator})
 endforeach()
-target_compile_definitions(test_allocations PRIVATE
-                           SMALL_TREE="${PROJECT_SOURCE_DIR}/tests/fuzz/seeds/tree")
+foreach(name test_allocations test_files)
+  target_compile_definitions(${name} PRIVATE SEEDS="${PROJECT_SOURCE_DIR}/tests/fuzz/seeds"
+                             RELEASED="${PROJECT_SOURCE_DIR}/tests/python/fixtures")
+endforeach()
 
 # It links the library by its file, so that the present header stays out of reach.
 add_executable(old_program old_program.c)

@@ -39,7 +39,7 @@ static session new_session(void) {
     enum { M = 3, N = 8, K = 128 };
     nmm_format gathering = format_of("w4a8-h64", N, K);
     gathering.has_perm = 1;
-    session s = {.options = {under_test.device->device.device, .trees = SMALL_TREE},
+    session s = {.options = {under_test.device->device.device, .trees = SEEDS "/tree"},
                  .product = place(new_fixture(gathering, M, NMM_BF16, NMM_F32)),
                  .lut = place(new_fixture(format_of("lut2-g32-h32", N, K), M, NMM_F16, NMM_F16)),
                  .dense = on_device(random_floats(&(generator){0}, NMM_F32, N, K, ANY_VALUES)),
@@ -95,6 +95,27 @@ static nmm_status tune_and_multiply(nmm_context *context, const session *s) {
     return nmm_linear(context, &s->product->call, NULL);
 }
 
+/* One weight goes to memory of its own, and a stack to the caller's. */
+static nmm_status load_from(nmm_context *context, const char *path, const char *name,
+                            const char *stack) {
+    nmm_file *file;
+    nmm_weight own = {0}, given = {.bytes = 1 << 16};
+    TRY(nmm_file_open(path, &file));
+    nmm_status status = nmm_file_load(context, file, name, &own, NULL);
+    if (status == NMM_OK) status = nmm_allocate(context, given.bytes, &given.data);
+    if (status == NMM_OK) status = nmm_file_load(context, file, stack, &given, NULL);
+    assert_ok(nmm_free(context, own.data));
+    assert_ok(nmm_free(context, given.data));
+    nmm_file_close(file);
+    return status;
+}
+
+static nmm_status load_and_multiply(nmm_context *context, const session *s) {
+    TRY(load_from(context, SEEDS "/file/model", "same", "stack"));
+    TRY(load_from(context, SEEDS "/file/labels", "a.weight", "down"));
+    return nmm_linear(context, &s->product->call, NULL);
+}
+
 typedef nmm_status (*work)(nmm_context *, const session *);
 
 static nmm_status run_session(const session *s, work run) {
@@ -127,12 +148,14 @@ static void fail_each(atomic_int *countdown, const char *cache_dir, work run) {
 TEST(of_the_host) {
     fail_each(&calls_until_failure, "", use_everything);
     fail_each(&calls_until_failure, test_folder(), use_everything);
+    fail_each(&calls_until_failure, "", load_and_multiply);
     if (!is_gpu(under_test.device)) fail_each(&calls_until_failure, "", tune_and_multiply);
 }
 
 TEST(of_the_driver_and_nvrtc) {
     if (!is_gpu(under_test.device)) skip();
     fail_each(&stand_in.calls_until_failure, "", use_everything);
+    fail_each(&stand_in.calls_until_failure, "", load_and_multiply);
 }
 
 int main(int argc, char **argv) {

@@ -1,5 +1,5 @@
 # Only the folders that hold parsers report coverage, so the kernels keep their speed.
-foreach(folder base format tune support shapes fit)
+foreach(folder base format file tune support shapes fit)
   file(GLOB parsers ${PROJECT_SOURCE_DIR}/src/${folder}/*.c)
   set_property(SOURCE ${parsers} DIRECTORY ${PROJECT_SOURCE_DIR} APPEND
                PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
