@@ -9,7 +9,7 @@ from architectures import diffusers_names, run, tiny_model, transformers_names
 from oracle import dequantized_twin, relative_error
 
 import nibblemm as nm
-from nibblemm.torch import Linear, dequantize_model, load_model, quantize_model, save_model
+from nibblemm.torch import Linear, dequantize_model, fuse, load_model, quantize_model, save_model
 
 SCHEME = "w8a16-g32"
 # Most of these read a layer's weight themselves, tie layers, or rename tensors as they load.
@@ -124,8 +124,7 @@ def test_an_architecture(library, name, tmp_path, record_property):
         check_in_float16(type(dense), tmp_path, inputs, run(twin, inputs))
 
 
-@torch.no_grad()
-def test_calibrating_an_architecture(library, name):
+def runnable(library, name):
     pytest.importorskip(library)
     try:
         dense, inputs = tiny_model(library, name)
@@ -133,6 +132,12 @@ def test_calibrating_an_architecture(library, name):
         pytest.skip(str(error))
     if inputs is None:
         pytest.skip("no generated input suits it")
+    return dense, inputs
+
+
+@torch.no_grad()
+def test_calibrating_an_architecture(library, name):
+    dense, inputs = runnable(library, name)
     nearest, model = copy.deepcopy(dense), copy.deepcopy(dense)
     quantize_model(nearest, SCHEME)
     quantize_model(model, SCHEME, calibration=lambda: run(model, inputs))
@@ -140,3 +145,16 @@ def test_calibrating_an_architecture(library, name):
     wanted = run(dense, inputs)
     errors = [relative_error(run(each, inputs), wanted) for each in (model, nearest)]
     assert errors[0] <= 2 * errors[1]
+
+
+@torch.no_grad()
+def test_fusing_an_architecture(library, name, record_property):
+    model, inputs = runnable(library, name)
+    dense = copy.deepcopy(model)
+    quantize_model(model, SCHEME)
+    wanted, state = run(model, inputs), model.state_dict()
+    record_property("fused", repr(fuse(model)))
+    with torch.inference_mode():
+        error = relative_error(run(model, inputs), wanted)
+    assert error < 1e-5 or error < 4 * rounding_noise(dense, inputs)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, equal_nan=True)

@@ -6,21 +6,25 @@
 from nibblemm.torch import _patches
 from nibblemm.torch._dequantize import dequantize_model
 from nibblemm.torch._files import load_model, save_model
+from nibblemm.torch._fusion.model import Fusions, fuse, unfuse
 from nibblemm.torch._linear import Linear, overlap_launches
 from nibblemm.torch._pretrained import from_pretrained
 from nibblemm.torch._quantize import Report, quantize_model
 from nibblemm.torch._schemes import choose_schemes
 
 __all__ = [
+    "Fusions",
     "Linear",
     "Report",
     "choose_schemes",
     "dequantize_model",
     "from_pretrained",
+    "fuse",
     "load_model",
     "overlap_launches",
     "quantize_model",
     "save_model",
+    "unfuse",
 ]
 
 _patches.install()

@@ -32,6 +32,9 @@ class Holder(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_hf_hook":
             teach_to_pack(value, self)
+        old = vars(self).get("_parameters", {}).get(name)
+        if isinstance(old, WeightTensor) and old is not value:
+            old._storage.separate()  # or its rows would stay among those of other layers
         super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

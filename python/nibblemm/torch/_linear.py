@@ -9,6 +9,7 @@ from nibblemm._native import OVERLAP
 from nibblemm._quantize import fit_table, quantize
 from nibblemm._weight import Weight, check_weight
 from nibblemm.torch._dense import dense_matrix, is_conv1d, is_linear
+from nibblemm.torch._fusion.scope import run_layer
 from nibblemm.torch._holder import Holder, holds_quantized
 from nibblemm.torch._parameter import (
     format_of,
@@ -37,6 +38,10 @@ class Linear(Holder, nn.Linear):
 
     overlap = False
     """See `overlap_launches`."""
+    is_fused = False
+    """See `fuse`."""
+    follows_norm = False
+    """Whether `fuse` found that its input is a norm's result."""
     replaces_conv1d = False
     """Whether the dense layer in its place holds its weight as [K, N]."""
     _is_hf_initialized = True
@@ -88,10 +93,12 @@ class Linear(Holder, nn.Linear):
 
     @property
     def packed(self) -> Tensor:
-        """The bytes that products read."""
+        """The bytes that products read; a copy of them where `fuse` has joined the layer."""
         return self.weight._packed  # type: ignore[attr-defined]
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.is_fused:
+            return run_layer(self, input)
         return self._multiply(input, self._parameter("bias"))
 
     def _parameter(self, name: str) -> Any:
@@ -99,9 +106,12 @@ class Linear(Holder, nn.Linear):
         parameters = self._parameters
         return parameters[name] if name in parameters else getattr(self, name)
 
+    def _flags(self, x: Tensor) -> int:
+        """Of any product that this layer runs on `x`, fused or not."""
+        return OVERLAP if self.overlap else 0
+
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        flags = OVERLAP if self.overlap else 0
-        return product(x, self._parameter("weight"), bias, self.kernel_config, flags)
+        return product(x, self._parameter("weight"), bias, self.kernel_config, self._flags(x))
 
     def extra_repr(self) -> str:
         fmt = format_of(self._parameters.get("weight"))

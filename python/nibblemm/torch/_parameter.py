@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch._C import _any_requires_grad, _is_any_autocast_enabled
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from nibblemm._format import Format, parse_key
 from nibblemm._product import Product
 from nibblemm._torch import dispatch
 from nibblemm._weight import Weight, from_plain, wrap
+from nibblemm.torch._joint import Joint, Part, make_part, own_columns
 from nibblemm.torch._layout import PLAIN, Layout
 from nibblemm.torch._storage import Storage
 from nibblemm.torch._views import View, aten
@@ -34,6 +35,10 @@ class WeightTensor(View):
     def _packed(self) -> Tensor:
         return self._storage.values
 
+    @property
+    def _memory(self) -> Tensor:
+        return self._storage.memory
+
     def _within(self, matrix: Tensor) -> Tensor:
         return matrix
 
@@ -48,7 +53,7 @@ class WeightTensor(View):
             alias._source = self
             return alias
         if op in (aten.is_pinned.default, aten.record_stream.default):
-            return op(storage.values, *args, **kwargs)
+            return op(storage.memory, *args, **kwargs)
         if storage.format and _is_move(op, self, kwargs):
             moved = op(storage.values, *args, **_without(kwargs, "dtype", "memory_format"))
             return tensor_of(replace(storage, values=moved))
@@ -68,6 +73,8 @@ class WeightTensor(View):
         else:
             dense = value._read() if isinstance(value, View) else value.detach()
             storage = self._storage.rewritten(dense)
+        if storage is not self._storage:
+            self._storage.separate()
         self.rebind(storage)
 
     def rebind(self, storage: Storage) -> None:
@@ -78,14 +85,17 @@ class WeightTensor(View):
         self._written()
 
     def share_memory_(self) -> "WeightTensor":
-        self._packed.share_memory_()
+        self._memory.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return self._packed.is_shared()
+        return self._memory.is_shared()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _restore(self._storage.moved(self.device, self.dtype), *self._standing())
+        storage = self._storage
+        if isinstance(storage, Part) and id(storage.joint.owner()) in memo:
+            return _restore(storage.copied(memo, Tensor.clone, self.dtype), *self._standing())
+        return _restore(storage.moved(self.device, self.dtype), *self._standing())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         fmt, values = self._storage.format, self._storage.values
@@ -97,11 +107,20 @@ class WeightTensor(View):
         return isinstance(self, nn.Parameter), self.requires_grad
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        fmt = self._storage.format
-        return ["_packed"], (fmt.key if fmt else None, self._storage.dtype, *self._storage.layout)
+        storage = self._storage
+        facts = storage.format and storage.format.key, storage.dtype, *storage.layout
+        if not isinstance(storage, Part):
+            return ["_packed"], facts
+        if is_exporting():  # a saved program holds each weight apart
+            raise RuntimeError("a model with joined layers cannot be exported: call unfuse first")
+        return ["_memory"], (storage.joint.format.key, storage.start, *facts)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: Any, *_: Any) -> "WeightTensor":
+        if "_memory" in inner:
+            whole, start, key, dtype, *_ = facts
+            joint = Joint(parse_key(whole), inner["_memory"])
+            return tensor_of(make_part(Storage(parse_key(key), joint.values, dtype), joint, start))
         key, dtype, *layout = facts
         return tensor_of(Storage(key and parse_key(key), inner["_packed"], dtype, Layout(*layout)))
 
@@ -194,20 +213,33 @@ def restore_tensor(
     return _restore(replace(storage, layout=Layout(*layout)), is_parameter, requires_grad)
 
 
+def _converted_storage(old: Storage, fn: Callable[[Tensor], Tensor]) -> Storage:
+    target = fn(old.memory.new_empty(0, dtype=old.dtype))
+    no_values = old.memory.new_empty(0)
+    probe = fn(no_values)
+    casts_bytes = old.format and probe.dtype != torch.uint8  # type()
+
+    def convert(values: Tensor) -> Tensor:
+        moved = values.to(target.device) if casts_bytes else fn(values)
+        return values.clone() if moved is values and target.dtype != old.dtype else moved
+
+    if isinstance(old, Part) and (probe is not no_values or target.dtype != old.dtype):
+        if old.joint.move is not None:
+            return old.copied(old.joint.move, convert, target.dtype)
+        old.separate()
+    values = convert(old.memory)
+    return old if values is old.memory else replace(old, values=values, dtype=target.dtype)
+
+
 def converted(weight: WeightTensor, fn: Callable[[Tensor], Tensor]) -> Any:
     """What a function of `Module._apply` makes of a weight: the same object, where it can be."""
     old = weight._storage
     with torch.no_grad():
-        target = fn(torch.empty(0, dtype=old.dtype, device=old.values.device))
-        casts_bytes = old.format and fn(old.values.new_empty(0)).dtype != torch.uint8  # type()
-        values = old.values.to(target.device) if casts_bytes else fn(old.values)
+        storage = _converted_storage(old, fn)
         grad = None if weight.grad is None else fn(weight.grad)
-    if values is old.values and target.dtype == old.dtype:
+    if storage is old:
         return weight
-    storage = replace(
-        old, values=values.clone() if values is old.values else values, dtype=target.dtype
-    )
-    if values.is_meta == old.values.is_meta:
+    if storage.memory.is_meta == old.memory.is_meta:
         weight.rebind(storage)
     else:
         weight = nn.Parameter(tensor_of(storage), weight.requires_grad)  # type: ignore[assignment]
@@ -234,6 +266,15 @@ def autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
+def _product_of_part(x: Tensor, part: Part, bias: Tensor | None, flags: int) -> Tensor:
+    """The whole joint's product takes less time than cutting these rows out of it."""
+    joint, n = part.joint, part.format.n
+    if bias is not None:
+        bias = nn.functional.pad(bias, (part.start, joint.format.n - part.start - n))
+    y = dispatch.linear(Product(joint.format, joint.values, x, {"bias": bias}, 0, None, flags))
+    return own_columns(y, part.start, n)
+
+
 def product(
     x: Tensor, weight: Tensor, bias: Tensor | None, config: str | None = None, flags: int = 0
 ) -> Tensor:
@@ -242,6 +283,8 @@ def product(
         x = autocast(x)
     if runs_packed(weight):
         storage = weight._storage  # type: ignore[attr-defined]
+        if type(storage) is Part and config is None and not x.is_nested:
+            return _product_of_part(x, storage, bias, flags)
         operands = {} if bias is None else {"bias": bias}
         return dispatch.linear(
             Product(storage.format, storage.values, x, operands, 0, config, flags)

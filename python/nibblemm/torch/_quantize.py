@@ -20,6 +20,17 @@ from nibblemm.torch._samples import Samples
 from nibblemm.torch._stacks import quantize_for
 
 
+def summary(verb: str, outcomes: dict[str, str]) -> list[str]:
+    """A line for each outcome, with some of the names that had it."""
+    groups, lines = defaultdict(list), []
+    for name, outcome in outcomes.items():
+        groups[outcome].append(name)
+    for outcome, names in groups.items():
+        sample = ", ".join(names[:2]) + ", ..." * (len(names) > 2)
+        lines.append(f"{verb} {len(names)} ({outcome}): {sample}")
+    return lines
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `quantize_model` did. It prints as a summary."""
@@ -42,12 +53,7 @@ class Report:
         for verb, outcomes in zip(
             verbs, (self.quantized, self.left, self.poorly_calibrated), strict=True
         ):
-            groups = defaultdict(list)
-            for name, outcome in outcomes.items():
-                groups[outcome].append(name)
-            for outcome, names in groups.items():
-                sample = ", ".join(names[:2]) + ", ..." * (len(names) > 2)
-                lines.append(f"{verb} {len(names)} ({outcome}): {sample}")
+            lines += summary(verb, outcomes)
         if self.errors:
             worst = max(self.errors, key=self.errors.__getitem__)
             lines.append(f"largest error of outputs: {self.errors[worst]:.1%}, in {worst}")

@@ -16,7 +16,7 @@ from nibblemm.torch._parameter import parameter_of
 
 _OF_ONE_CLASS = {
     *("_parameters", "in_features", "out_features", "nf", "nx"),
-    *("kernel_config", "overlap", "replaces_conv1d"),
+    *("kernel_config", "overlap", "replaces_conv1d", "is_fused", "follows_norm"),
     *("forward", "_old_forward", "_hf_hook", "_compiled_call_impl"),
 }
 

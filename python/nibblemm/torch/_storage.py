@@ -36,15 +36,25 @@ class Storage:
     dtype: torch.dtype
     layout: Layout = PLAIN
     """Of reads, writes and dense values."""
+    start = 0
+    """Its first row in `memory`."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.layout.turned(self.format.shape) if self.format else self.values.shape
 
     @property
+    def memory(self) -> Tensor:
+        """The tensor that holds the values, and after `fuse` perhaps those of other weights."""
+        return self.values
+
+    @property
     def is_traced(self) -> bool:
         """Whether it stands for a storage while torch compiles or exports."""
-        return type(self.values) is not Tensor
+        return type(self.memory) is not Tensor
+
+    def separate(self) -> None:
+        """Makes `memory` hold its values alone."""
 
     def read(self) -> Tensor:
         if self.format is None:

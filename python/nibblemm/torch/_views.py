@@ -32,7 +32,7 @@ class View(Tensor):
             like.stride(),
             like.storage_offset(),
             dtype=like.dtype,
-            device=storage.values.device,
+            device=storage.memory.device,
         )
         torch._C._set_throw_on_mutable_data_ptr(view)  # or C++ would follow a null pointer
         view._storage = storage
@@ -86,7 +86,8 @@ class View(Tensor):
         storage = self._storage
         if storage.format is None or self.is_meta:
             return self._read().data_ptr()
-        return storage.values.data_ptr() + int(self.storage_offset()) * self.itemsize | _NO_ADDRESS
+        offset = int(self.storage_offset()) * self.itemsize + 2 * storage.start
+        return storage.memory.data_ptr() + offset | _NO_ADDRESS
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self._read().numpy(force=force)
@@ -136,7 +137,7 @@ def _on_dense_values(op: Any, args: Any, kwargs: Any) -> Any:
     if not targets:
         return result
     for storage in dict.fromkeys(view._storage for view in targets):
-        if storage.format and not storage.values.is_meta:
+        if storage.format and not storage.memory.is_meta:
             storage.take(storage.rewritten(matrices[storage]))
     for target in targets:
         view: View | None = target

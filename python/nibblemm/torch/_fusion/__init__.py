@@ -1,0 +1,1 @@
+"""`fuse`. docs/fusion.md says how its parts work together."""
