@@ -41,15 +41,22 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize()
 
 
+def microseconds_on_host(work: Callable[[], Any], device: torch.device, repeats: int = 7) -> float:
+    """The median time from calling `work` until the device has done it."""
+    times = []
+    for _ in range(repeats):
+        wait_for(device)
+        start = time.perf_counter()
+        work()
+        wait_for(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
+
+
 def microseconds(work: Callable[[], Any], device: torch.device, repeats: int = 7) -> float:
     """The median time of `work`, which has run before. On a GPU it is one CUDA graph."""
     if device.type != "cuda":
-        times = []
-        for _ in range(repeats):
-            start = time.perf_counter()
-            work()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times) * 1e6
+        return microseconds_on_host(work, device, repeats)
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:

@@ -48,6 +48,15 @@ def test_the_page_on_calibration_runs():
     assert names["report"].errors.keys() == {"0", "2"}
 
 
+def test_the_page_on_fusion_runs():
+    names = {}
+    exec(
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs/fusion.md").read_text(), re.DOTALL)[0],
+        names,
+    )
+    assert names["report"].left == {}
+
+
 def benchmark(script, *options):
     """The words of each row, after the first, under that one."""
     output = run_python(ROOT / "bench" / script, *options, "--device=cpu", "--schemes=w4a8")
@@ -84,3 +93,14 @@ def test_the_host_benchmark_compares_with_a_dense_layer_of_the_same_bias():
     assert [row[0] for row in rows["w4a8"]] == ["False", "True"]
     for (_, dense, _), (_, taken, ratio) in zip(rows["nn.Linear"], rows["w4a8"], strict=True):
         assert float(ratio) == pytest.approx(float(taken) / float(dense), rel=0.02, abs=0.01)
+
+
+def test_the_benchmark_of_stock_models_compares_fused_with_unfused():
+    rows = benchmark("models.py", "--tiny", "--backend=none", "--models", "llama-1", "flux")
+    assert rows.keys() == {"llama-1", "flux"}
+    for dense, plain, fused in rows.values():
+        assert [row[:2] for row in (plain, fused)] == [["w4a8", "no"], ["w4a8", "yes"]]
+        assert float(fused[2]) == pytest.approx(
+            float(dense[4]) / float(fused[4]), rel=0.02, abs=0.01
+        )
+        assert 0 < float(fused[3].rstrip("%")) < 3
