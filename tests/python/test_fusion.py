@@ -130,6 +130,21 @@ def inside_a_loop(self, x):
     return x
 
 
+def leaving_a_loop(self, x):
+    for step in range(2):
+        y = self.a(x)
+        if step:
+            break
+        y = y + x
+    return y
+
+
+def growing_a_tuple(self, x):
+    outputs = (self.a(x),)
+    outputs += (x,)
+    return outputs[0]
+
+
 FLOWS = {
     up_first: ["64 gated gelu"],
     parallel_branches: ["32 residual", "32", "32 residual"],
@@ -143,6 +158,8 @@ FLOWS = {
     call_that_is_not_read: ["32", "32", "32"],
     inside_autocast: ["32"],
     inside_a_loop: ["32 residual", "32 residual"],
+    leaving_a_loop: ["32", "32"],
+    growing_a_tuple: ["32"],
 }
 
 
@@ -155,7 +172,7 @@ def test_fusion_follows_the_data(device, forward, mode):
         with products() as seen:
             y = fused(x)
         assert seen == FLOWS[forward]
-        assert y.dtype == plain(x).dtype
+        assert type(y) is torch.Tensor and y.dtype == plain(x).dtype
         assert_right(y, plain(x))
 
 

@@ -63,7 +63,8 @@ def save_model(model: nn.Module, path: FilePath) -> None:
     for name, weight in weights.items():
         if weight.dtype != usual and weight.dtype in FLOAT_DTYPES:
             notes[name + _DTYPE] = str(weight.dtype).removeprefix("torch.")
-    stacked = {name: wrap(w._format, w._packed) for name, w in weights.items()}  # in no layout
+    # A stack goes in no layout. A joined weight's bytes are a copy, so they wait for their turn.
+    stacked = {n: wrap(w._format, w._packed) if w.ndim == 3 else w for n, w in weights.items()}
     write_file(path, stacked, others, notes)
 
 

@@ -86,7 +86,7 @@ class Part(Storage):
     def take(self, other: Storage) -> None:
         """In the joint's own bytes, if the values can be joined with those of the other parts."""
         joint, end = self.joint, self.start + self.format.n
-        if other.format and other.format.key == self.format.key:
+        if other.format and other.format.key == self.format.key and not joint.values.is_meta:
             before, after = (
                 [wrap(self.format.resized(rows, self.format.k), joint.cut(start, rows))]
                 if rows

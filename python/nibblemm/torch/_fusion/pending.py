@@ -47,9 +47,10 @@ class Pending:
             call = self._checked()
             y = call.layer._multiply(call.x, call.bias)
             y = y if self.half is None else y.chunk(2, -1)[self.half]
-            self.result = (
-                y if self.activation is None else self.activation[0](y, **self.activation[1])
-            )
+            if self.activation is not None:
+                function, options = self.activation
+                y = function(y, **options)
+            self.result = y
         return self.result
 
     @property
@@ -74,11 +75,8 @@ class Pending:
             return None
         if self.activation is None or up.call.given is not self.call.given:
             return None
-        call, flags, layers = (
-            self._checked(),
-            _flag(*self.activation) | GATED,
-            [self.call.layer, up.call.layer],
-        )
+        call, flags = self._checked(), _flag(*self.activation) | GATED
+        layers = [call.layer, up.call.layer]
         if (self.half, up.half) == (0, 1) and up.call is call:
             return call.alone(flags)
         is_pair = (self.half, up.half) == (None, None) and call.x.dtype == up.call.x.dtype
@@ -128,10 +126,8 @@ class Pending:
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         if function in _KEYWORDS:
-            args, options = (
-                args[:1],
-                dict(zip(_KEYWORDS[function], args[1:], strict=False)) | options,
-            )
+            options = dict(zip(_KEYWORDS[function], args[1:], strict=False)) | options
+            args = args[:1]
         if len(args) == 1 and type(args[0]) is Pending and function in ACTIVATIONS:
             if options.get("approximate", "none") in ("none", "tanh") and "out" not in options:
                 return args[0]._activated(function, options)

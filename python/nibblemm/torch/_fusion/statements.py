@@ -50,10 +50,12 @@ class Body:
                 old, given = self.value(target), self.value(value)
                 # `a += b` needs b at once, but can make do without the memory of a.
                 operands = [old, self.flow.add("other", [given], [given])]
-                kind = _OPERATORS.get(type(operator), "other")
+                kind = "other" if old.kind == "tuple" else _OPERATORS.get(type(operator), "other")
                 self.assign(target, self.flow.add(kind, operands, [old], [old]))
             case ast.Expr(value):
                 self.flow.add("other", [self.value(value)])
+            case ast.Break() | ast.Continue():
+                self.flow.add("other", self.variables.values())
             case ast.If(test, body, other):
                 self.flow.add("other", [self.value(test)])
                 return self.alternatives(body, other)
