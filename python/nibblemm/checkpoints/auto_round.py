@@ -31,7 +31,7 @@ def _overrides(config: Config, name: Name) -> Config:
     extra, names = config.get("extra_config") or {}, names_in(name)
     own = (extra[each] for each in names if each in extra)
     wider = (v for key, v in extra.items() if v and any(_covers(key, each) for each in names))
-    found = next(own, None) or next(wider, {})
+    found: Config = next(own, {}) or next(wider, {})
     return {key: value for key, value in found.items() if value is not None}
 
 

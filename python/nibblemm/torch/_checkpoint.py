@@ -20,16 +20,13 @@ _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 
 
-class Checkpoint:
+class Folder:
     """A folder, or a model on the Hugging Face Hub, whose files are fetched as they are needed."""
 
     def __init__(self, name_or_folder: FilePath, hub_options: Mapping[str, Any]) -> None:
         self._name, self._hub_options = os.fspath(name_or_folder), hub_options
-        self.folder = self._fetch([*_CONFIGS, *_ADAPTER, _INDEX])
-        if not (self.folder / "config.json").is_file():
-            raise FileNotFoundError(f"{self._name} has no config.json")
 
-    def _fetch(self, patterns: list[str]) -> Path:
+    def fetch(self, patterns: list[str]) -> Path:
         path = Path(self._name)
         if path.is_dir():
             return path
@@ -48,6 +45,14 @@ class Checkpoint:
         if "local_dir" not in self._hub_options:  # later files must be of the same commit
             self._hub_options = {**self._hub_options, "revision": folder.name}
         return folder
+
+
+class Checkpoint(Folder):
+    def __init__(self, name_or_folder: FilePath, hub_options: Mapping[str, Any]) -> None:
+        super().__init__(name_or_folder, hub_options)
+        self.folder = self.fetch([*_CONFIGS, *_ADAPTER, _INDEX])
+        if not (self.folder / "config.json").is_file():
+            raise FileNotFoundError(f"{self._name} has no config.json")
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -73,7 +78,7 @@ class Checkpoint:
             raise ValueError(f"{shard} is not a whole safetensors file: {error}") from None
 
     def _only_file(self) -> str:
-        self._fetch(["*.safetensors"])  # AutoGPTQ named its file after the settings
+        self.fetch(["*.safetensors"])  # AutoGPTQ named its file after the settings
         found = list(self.folder.glob("*.safetensors"))
         if len(found) != 1:
             raise ValueError(f"it has neither {_SINGLE} nor {_INDEX}; pickles are not read")
@@ -88,12 +93,12 @@ class Checkpoint:
             path = PurePosixPath(str(shard))
             if not isinstance(shard, str) or path.is_absolute() or ".." in path.parts:
                 raise ValueError(f"{name}: its shard {shard!r} is outside the checkpoint's folder")
-        self._fetch(sorted(set(shards.values())))
+        self.fetch(sorted(set(shards.values())))
         return shards
 
     def list_tensors(self) -> list[str]:
         """Opens the files, and checks that each shard holds what the index says."""
-        self._fetch([_SINGLE])
+        self.fetch([_SINGLE])
         listed: dict[str, str] = {}
         if (self.folder / _SINGLE).is_file():  # an index beside it is left from an earlier save
             shards = [_SINGLE]

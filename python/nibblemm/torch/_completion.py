@@ -69,7 +69,7 @@ def start_new_head(model: Any, device: Any) -> list[str]:
 
 def first_missing(model: Any, awaited: set[str]) -> str | None:
     """`awaited`: the keys of the dense model's state that have got no value."""
-    optional = model._keys_to_ignore_on_load_missing
+    optional = getattr(model, "_keys_to_ignore_on_load_missing", None)
     for key, tensor in model.named_parameters():
         if tensor.is_meta or key in awaited:
             return key

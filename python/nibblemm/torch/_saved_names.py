@@ -41,12 +41,13 @@ def _stacking_steps(loading: Any, has_biases: bool) -> list[Any]:
 
 
 class SavedNames:
-    def __init__(self, model: Any, state: dict[str, Any]) -> None:
+    def __init__(self, model: Any, state: dict[str, Any], steps: list[Any] | None = None) -> None:
+        """`steps` replace those for the model's safetensors files."""
         from transformers import core_model_loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         self._loading, self._model, self._state = core_model_loading, model, state
-        steps = get_model_conversion_mapping(model)
+        steps = steps or get_model_conversion_mapping(model)
         self._renamings = [s for s in steps if isinstance(s, core_model_loading.WeightRenaming)]
         self._converters = [s for s in steps if isinstance(s, core_model_loading.WeightConverter)]
         if any(map(stack_names, model.modules())):
@@ -74,6 +75,11 @@ class SavedNames:
         key, pattern = self._resolve(saved)
         return pattern is not None and key in self._state
 
+    def converter_of(self, saved: str) -> Any:
+        """Of a tensor that is converted."""
+        name = renamed(saved, self._renamings)
+        return next(c for c in self._converters if c.rename_source_key(name)[1])
+
     def layer_names(self, saved: str) -> tuple[str, ...]:
         """What a config may call a layer. Its maker saw the model of some release."""
         name = self.key_of(f"{saved}.weight").removesuffix(".weight")
@@ -92,9 +98,7 @@ class SavedNames:
             if pattern is None:
                 raise ValueError(f"transformers does not convert {saved}")
             if key not in pending:
-                name = renamed(saved, self._renamings)
-                found = (c for c in self._converters if c.rename_source_key(name)[1])
-                pending[key] = copy.deepcopy(next(found))
+                pending[key] = copy.deepcopy(self.converter_of(saved))
             pending[key].add_tensor(key, saved, pattern, functools.partial(read, saved))
         for key, converter in pending.items():
             try:
