@@ -165,14 +165,21 @@ typedef enum nmm_family {
     NMM_LUT3X2 = 18,
     NMM_LUT4X2 = 19,
     NMM_MXFP4 = 20, /* e2m1 codes, with an e8m0 scale for each 32 */
-    NMM_NVFP4 = 21  /* e2m1 codes, with an e4m3 scale for each 16, times an fp32 one for the row */
+    NMM_NVFP4 = 21, /* e2m1 codes, with an e4m3 scale for each 16, times an fp32 one for the row */
+    /* GGUF's types, which only nmm_pack makes. But for q6_k, `zeros` holds real-valued offsets, in
+     * the dtype of the scales: W = code * scale - offset. */
+    NMM_Q4_1 = 22,
+    NMM_Q5_1 = 23,
+    NMM_Q4_K = 24, /* scales and offsets are signed bytes, each kind times its own super_scales */
+    NMM_Q5_K = 25,
+    NMM_Q6_K = 26
 } nmm_family;
 
 /* All that fixes a weight's bytes, except its values. */
 typedef struct nmm_format {
     int64_t n, k;
     nmm_family family;
-    nmm_dtype scale_dtype; /* NMM_F32, NMM_F16 or NMM_BF16; NMM_U8 for the bytes of FP4 scales */
+    nmm_dtype scale_dtype; /* NMM_F32, NMM_F16 or NMM_BF16; NMM_U8 where scales are bytes */
     int32_t group;         /* -gN: 32, 64, 128 or 256; 0 without it */
     int32_t has_zeros;     /* -zp */
     int32_t hadamard;      /* -hN: a power of two that divides K; 0 without it */
@@ -200,7 +207,10 @@ typedef struct nmm_plain {
     int32_t unchecked;
     nmm_array row_scales; /* F32 [N, 1]; nvfp4 only */
     nmm_array smoothing;  /* F32 [K], each from 2^-16 to 1 */
-    int64_t reserved[15];
+    /* F16 [N, ceil(K / 128)] in q6_k. In q4_k and q5_k, twice as many: by turns, one for the
+     * scales and one for the offsets. */
+    nmm_array super_scales;
+    int64_t reserved[7];
 } nmm_plain;
 
 typedef struct nmm_format_info {
@@ -344,7 +354,12 @@ enum {
     NMM_GELU_TANH = 512,
     /* W is a gate's rows and then as many others, and Y has N / 2 columns: the activation of the
      * first half of the sums, times the second half. */
-    NMM_GATED = 1024
+    NMM_GATED = 1024,
+    /* At most one, for a weight of up to 6 bits whose scheme keeps X in floating point or has -gN.
+     * X is quantized by rows, as in w8a8 or fp8, or comes as such codes. Each weight may be rounded
+     * again, to that type under one scale for its row. */
+    NMM_QUANTIZE_X_INT8 = 2048,
+    NMM_QUANTIZE_X_FP8 = 4096
 };
 
 /* What an operand beside X, W and Y is for. */

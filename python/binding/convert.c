@@ -62,10 +62,11 @@ int to_weight(PyObject *object, void *weight) {
 
 int to_plain(PyObject *object, void *plain) {
     nmm_plain *p = plain;
-    return PyArg_ParseTuple(object, "O&O&O&O&O&O&O&O&p|p", to_array, &p->codes, to_array,
+    return PyArg_ParseTuple(object, "O&O&O&O&O&O&O&O&O&p|p", to_array, &p->codes, to_array,
                             &p->scales, to_array, &p->zeros, to_array, &p->table, to_array,
                             &p->perm, to_array, &p->x_scale, to_array, &p->row_scales, to_array,
-                            &p->smoothing, &p->byte_codes, &p->unchecked);
+                            &p->smoothing, to_array, &p->super_scales, &p->byte_codes,
+                            &p->unchecked);
 }
 
 int to_quantize_options(PyObject *object, void *options) {

@@ -41,6 +41,7 @@ def grouped_linear(
     x_scales: Array | None = None,
     out_dtype: Any = None,
     config: str | None = None,
+    quantize_x: str | None = None,
     fast_accumulation: bool = False,
     overlap: bool = False,
     batch_invariant: bool = False,
@@ -59,7 +60,7 @@ def grouped_linear(
         raise ValueError(f"x has the shape {tuple(x.shape)}; it must be [R, K]")
     ends = _as_int32("ends", ends, 0, (1 << 31) - 1)
     ends = np.ascontiguousarray(ends) if isinstance(ends, np.ndarray) else ends.contiguous()
-    flags = product_flags(fast_accumulation, overlap, batch_invariant)
+    flags = product_flags(fast_accumulation, overlap, batch_invariant, quantize_x)
     operands = {"ends": ends, "bias": bias, "x_scales": x_scales}
     return run_product(w, x, operands, out_dtype, config, flags | gate_flags(activation, gated))
 
@@ -78,6 +79,7 @@ def moe(
     alpha: float = 1.0,
     beta: float = 0.0,
     weights_on_input: bool = False,
+    quantize_x: str | None = None,
     fast_accumulation: bool = False,
     batch_invariant: bool = False,
 ) -> Array:
@@ -93,6 +95,26 @@ def moe(
     alpha: silu gives gate * sigmoid(alpha * gate).
     weights_on_input: they multiply x[m], and not the expert's result.
     """
+    flags = product_flags(fast_accumulation, False, batch_invariant, quantize_x)
+    formula = activation, gate_up_bias, down_bias, limit, alpha, beta, weights_on_input
+    return mix(x, gate_up, down, ids, weights, *formula, flags)
+
+
+def mix(
+    x: Array,
+    gate_up: Weight,
+    down: Weight,
+    ids: Array,
+    weights: Array,
+    activation: str | Callable[[Array], Array] = "silu",
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    weights_on_input: bool = False,
+    flags: int = 0,
+) -> Array:
     check_weight("gate_up", gate_up)
     check_weight("down", down)
     _check_array("x", x)
@@ -108,7 +130,6 @@ def moe(
         )
     stacks = (gate_up._format, gate_up._packed), (down._format, down._packed)
     ids = _as_int32("ids", ids, -1, gate_up._format.experts)
-    flags = product_flags(fast_accumulation, False, batch_invariant)
     mixture = Mixture(x, *stacks, ids, weights, gate_up_bias, down_bias, formula, flags)
     check_shapes(mixture)
     check_formula(formula, gate_up._format.n > down._format.k)

@@ -32,7 +32,10 @@ def blaming(subject: object) -> Iterator[None]:
 def version_for(formats: Iterable[Format]) -> int:
     """The lowest that can hold them, so that older releases read what they can."""
     is_new = any(
-        fmt.experts or fmt.members["scales"].dtype == U8 or "smoothing" in fmt.members
+        fmt.experts
+        or fmt.members["scales"].dtype == U8
+        or "smoothing" in fmt.members
+        or fmt.scheme.startswith(("q4_1", "q5_1"))
         for fmt in formats
     )
     return LATEST_VERSION if is_new else FIRST_VERSION

@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 from nibblemm import _native
 from nibblemm._dtypes import F32, NAMES, SCALE_DTYPES, dtype_id
 
-MEMBERS = ("codes", "scales", "zeros", "table", "perm", "x_scale", "row_scales", "smoothing")
+MEMBERS = (
+    "codes",
+    "scales",
+    "zeros",
+    "table",
+    "perm",
+    "x_scale",
+    "row_scales",
+    "smoothing",
+    "super_scales",
+)
 """The arrays of the plain form, in nmm_plain's order."""
 OF_X = ("perm", "x_scale", "smoothing")
 """Those that act on X. The scheme does not tell whether a weight has them."""
@@ -82,7 +92,7 @@ def make_format(
     )
     members = {}
     for name, (dtype, rows, cols) in zip(MEMBERS, plain, strict=True):
-        is_vector = name not in ("codes", "scales", "zeros") and 1 in (rows, cols)
+        is_vector = name not in ("codes", "scales", "zeros", "super_scales") and 1 in (rows, cols)
         if dtype:
             members[name] = Member(dtype, leading + ((rows * cols,) if is_vector else (rows, cols)))
     words = [scheme, shape, NAMES[members["scales"].dtype]]

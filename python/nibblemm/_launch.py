@@ -7,12 +7,13 @@ from nibblemm._gate import output_cols
 from nibblemm._place import Array, Operand, Place
 from nibblemm._places import operand_on, optional_on, place_of
 from nibblemm._product import RULES, Product, activation_layout, check_columns, check_rows
+from nibblemm._quantize_x import flags_at, x_code_dtype
 
 
-def _as_codes(fmt: Format, operand: Operand) -> Operand:
+def _as_codes(fmt: Format, operand: Operand, flags: int = 0) -> Operand:
     """Bytes stand for the types that arrays lack: int4, and in NumPy, e4m3."""
     address, dtype, rows, cols, row_stride, col_stride, array = operand
-    if dtype == U8 and fmt.x_code_dtype == E4M3:
+    if dtype == U8 and x_code_dtype(fmt, flags) == E4M3:
         return (address, E4M3, rows, cols, row_stride, col_stride, array)
     if dtype == U8 and fmt.x_code_dtype == I4:
         if col_stride > 1:  # int4 needs adjacent columns
@@ -42,14 +43,14 @@ def multiply(product: Product) -> Array:
     x_dtype = x_operand[1]
     check_columns(fmt, x, x_dtype == U8)
     if x_dtype not in FLOATS:
-        x_operand, x_dtype = _as_codes(fmt, x_operand), F32
+        x_operand, x_dtype = _as_codes(fmt, x_operand, product.flags), F32
     y_dtype, n = product.out_dtype or x_dtype, output_cols(fmt, product.flags)
     y = place.empty((*x.shape[:-1], n), y_dtype)
     y_operand = (place.address(y), y_dtype, x_operand[2], n, 0, 0, y)
     others = product.operands.items()
     listed = [_listed(place, product, name, array) for name, array in others if array is not None]
     weight = weight_place.weight(fmt, product.packed)
-    how = product.config, product.flags
+    how = product.config, flags_at(fmt, product.flags, x_operand[2])
     call = (place.context, place.stream(), weight, x_operand, y_operand, listed, *how)
     if missing := _native.linear(call, None):
         launch_with_workspace(place, call, missing)

@@ -12,20 +12,24 @@ from nibblemm._launch import multiply, quantize_rows
 from nibblemm._place import NUMPY, Array
 from nibblemm._places import float_output, place_of
 from nibblemm._product import Product
+from nibblemm._quantize_x import quantize_x_flags, x_code_dtype
 from nibblemm._weight import Weight, check_weight
 
 
-def product_flags(fast_accumulation: bool, overlap: bool, batch_invariant: bool) -> int:
-    flags = _native.FAST_ACCUMULATION if fast_accumulation else 0
+def product_flags(
+    fast_accumulation: bool, overlap: bool, batch_invariant: bool, quantize_x: str | None = None
+) -> int:
+    flags = 0 if quantize_x is None else quantize_x_flags(quantize_x)
+    flags |= _native.FAST_ACCUMULATION if fast_accumulation else 0
     flags |= _native.OVERLAP if overlap else 0
     return flags | (_native.BATCH_INVARIANT if batch_invariant else 0)
 
 
-def activation_dtype(w: Weight, x_dtype: Any) -> int:
+def activation_dtype(w: Weight, x_dtype: Any, flags: int) -> int:
     if x_dtype is None:
         return F32 if place_of("w", w._packed).name == NUMPY.name else BF16
     dtype = dtype_id("x_dtype", x_dtype, (*FLOATS, I8, E4M3, U8))
-    return (w._format.x_code_dtype or U8) if dtype == U8 else dtype
+    return (x_code_dtype(w._format, flags) or U8) if dtype == U8 else dtype
 
 
 def output_dtype(x_dtype: int, out_dtype: Any) -> int:
@@ -50,6 +54,7 @@ def linear(
     activation: str | None = None,
     gated: bool = False,
     residual: Array | None = None,
+    quantize_x: str | None = None,
     fast_accumulation: bool = False,
     overlap: bool = False,
     batch_invariant: bool = False,
@@ -62,13 +67,15 @@ def linear(
     activation: "relu", "relu2", "silu", "gelu" or "gelu_tanh".
     gated: W is `concat([gate, up])`, and the result has N / 2 columns: activation(gate) * up.
     residual: floating point, in the shape of the result. It is added before the one rounding.
+    quantize_x: "int8" or "fp8". X is quantized by rows, and W may be rounded again to that type,
+        so that a weight of up to 6 bits runs on 8-bit multipliers. It changes results.
     fast_accumulation: lets fp8 on Hopper keep its sum in the tensor core, with about 13 bits.
     overlap: from Hopper on, start while the stream's previous kernel still runs.
     batch_invariant: a row has the same bits in a batch of any size, and at any place in it.
     """
     check_weight("w", w)
     operands = {"bias": bias, "x_scales": x_scales, "residual": residual}
-    flags = product_flags(fast_accumulation, overlap, batch_invariant)
+    flags = product_flags(fast_accumulation, overlap, batch_invariant, quantize_x)
     return run_product(w, x, operands, out_dtype, config, flags | gate_flags(activation, gated))
 
 
@@ -112,6 +119,7 @@ def configs(
     *,
     activation: str | None = None,
     gated: bool = False,
+    quantize_x: str | None = None,
     fast_accumulation: bool = False,
     overlap: bool = False,
     batch_invariant: bool = False,
@@ -121,7 +129,7 @@ def configs(
     x_dtype: by default bfloat16 on a GPU, and float32 on the CPU, as for `tune`.
     """
     check_weight("w", w)
-    problem = (w._format.raw, activation_dtype(w, x_dtype), row_count(m))
-    flags = product_flags(fast_accumulation, overlap, batch_invariant)
+    flags = product_flags(fast_accumulation, overlap, batch_invariant, quantize_x)
     flags |= gate_flags(activation, gated)
+    problem = (w._format.raw, activation_dtype(w, x_dtype, flags), row_count(m))
     return _native.list_configs(place_of("w", w._packed).context, *problem, flags)

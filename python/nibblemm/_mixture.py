@@ -9,6 +9,7 @@ from nibblemm._format import Format
 from nibblemm._gate import activation_flag
 from nibblemm._place import Array
 from nibblemm._places import operand_on, optional_on, place_of
+from nibblemm._quantize_x import flags_at
 
 
 class Formula(NamedTuple):
@@ -87,7 +88,7 @@ def run_mixture(mixture: Mixture) -> Array:
         optional_on(stacks, "gate_up_bias", biases[0]),
         optional_on(stacks, "down_bias", biases[1]),
         (activation_flag(formula.activation), *formula[1:]),
-        flags,
+        flags_at(first, flags, math.prod(ids.shape)),
     )
     if size := _native.moe(*call, None):
         _native.moe(*call, place.describe("workspace", place.empty((size,), U8)))

@@ -4,7 +4,8 @@ from typing import Any, TypeAlias
 _Array: TypeAlias = tuple[int, int, int, int, int, int, Any]
 # an nmm_format's bytes, and the packed bytes
 _Weight: TypeAlias = tuple[bytes, _Array]
-# codes, scales, zeros, table, perm, x_scale, row_scales, smoothing, byte_codes; for pack, unchecked
+# codes, scales, zeros, table, perm, x_scale, row_scales, smoothing, super_scales, byte_codes;
+# for pack, unchecked
 _Plain: TypeAlias = tuple[_Array | bool | None, ...]
 # table, perm, x_scale, smoothing, importance, search
 _Options: TypeAlias = tuple[_Array | bool | None, ...]

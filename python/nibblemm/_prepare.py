@@ -21,6 +21,7 @@ def prepare(
     *,
     activation: str | None = None,
     gated: bool = False,
+    quantize_x: str | None = None,
     fast_accumulation: bool = False,
     overlap: bool = False,
     batch_invariant: bool = False,
@@ -28,12 +29,14 @@ def prepare(
 ) -> None:
     """Compiles and loads, on all cores, every kernel that `linear` needs for these weights and up
     to `max_m` rows. The other arguments are those of `tune`."""
-    flags = product_flags(fast_accumulation, overlap, batch_invariant) | operand_flags(operands)
+    flags = product_flags(fast_accumulation, overlap, batch_invariant, quantize_x) | operand_flags(
+        operands
+    )
     flags |= gate_flags(activation, gated)
     problems: dict[tuple[int, bytes, int, int], None] = {}
     for i, w in enumerate(weights):
         check_weight(f"weights[{i}]", w)
-        x_id = activation_dtype(w, x_dtype)
+        x_id = activation_dtype(w, x_dtype, flags)
         context = place_of("w", w._packed).context
         problems[context, w._format.raw, x_id, output_dtype(x_id, out_dtype)] = None
     powers = [1 << bit for bit in range((row_count(max_m) - 1).bit_length() + 1)]

@@ -67,9 +67,9 @@ def activation_layout(fmt: Format, pack: bool) -> tuple[int, int]:
 def check_rows(product: Product, name: str, array: Array) -> Array:
     """An operand that follows X, with an axis for its columns."""
     fmt, rows, shape = product.fmt, tuple(product.x.shape[:-1]), tuple(array.shape)
-    cols = fmt.x_scale_cols if name == "x_scales" else output_cols(fmt, product.flags)
+    cols = max(fmt.x_scale_cols, 1) if name == "x_scales" else output_cols(fmt, product.flags)
     if name == "x_scales" and cols == 1 and shape == rows:
         return array[..., None]
-    if cols and shape != (*rows, cols):
+    if shape != (*rows, cols):
         raise ValueError(f"{name} has the shape {shape}; it must be {(*rows, cols)}")
     return array

@@ -51,6 +51,7 @@ def tune(
     seconds: float | None = None,
     activation: str | None = None,
     gated: bool = False,
+    quantize_x: str | None = None,
     fast_accumulation: bool = False,
     overlap: bool = False,
     batch_invariant: bool = False,
@@ -68,8 +69,8 @@ def tune(
     """
     check_weight("w", w)
     place = place_of("w", w._packed)
-    x_id = activation_dtype(w, x_dtype)
-    flags = product_flags(fast_accumulation, overlap, batch_invariant)
+    flags = product_flags(fast_accumulation, overlap, batch_invariant, quantize_x)
+    x_id = activation_dtype(w, x_dtype, flags)
     return _native.tune(
         place.context,
         place.stream(),

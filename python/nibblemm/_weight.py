@@ -43,6 +43,7 @@ class Weight:
         x_scale: Any = None,
         row_scales: Any = None,
         smoothing: Any = None,
+        super_scales: Array | None = None,
     ) -> "Weight":
         """Packs uint8 `codes` [N, K], one to a byte, with `scales` [N, groups] or [N].
 
@@ -50,7 +51,8 @@ class Weight:
         `x_scale` and `smoothing` are as for `quantize`. fp8 codes may be float8_e4m3fn too.
 
         FP4's scales are uint8, or the 8-bit floats with those bits. `row_scales` is nvfp4's second
-        factor: [N], or one number for each matrix.
+        factor: [N], or one number for each matrix. For GGUF's types, `zeros` holds offsets, in the
+        dtype of the scales, and `super_scales` is float16.
         """
         place = place_of("codes", codes)
         n, k = matrix_shape("codes", codes)
@@ -71,6 +73,7 @@ class Weight:
             "x_scale": place.small("x_scale", x_scale, F32),
             "row_scales": place.small("row_scales", row_scales, F32),
             "smoothing": place.small("smoothing", smoothing, F32),
+            "super_scales": super_scales,
         }
         plain = {name: array for name, array in given.items() if array is not None}
         fmt = _plain.plain_format(scheme, n, k, plain)
@@ -113,14 +116,11 @@ class Weight:
 
     def scales(self) -> Array:
         """[N, groups], in the stored dtype. NumPy gets bfloat16 scales as float32."""
-        scales = self._member("scales")
-        if isinstance(scales, np.ndarray) and scales.dtype == BF16_BITS:
-            return (scales.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-        return scales
+        return _widened(self._member("scales"))
 
     def zeros(self) -> Array | None:
-        """uint8 [N, groups] under `-zp`."""
-        return self._member("zeros")
+        """[N, groups]: uint8 under `-zp`, or the offsets of GGUF's types, as `scales`."""
+        return _widened(self._member("zeros"))
 
     def table(self) -> Array | None:
         """float32 [2^bits], or [4^bits, 2] for pairs, in the `lut` and `nf` schemes."""
@@ -144,6 +144,11 @@ class Weight:
     def row_scales(self) -> Array | None:
         """float32 [N] under nvfp4: the factor of each row, beside `scales`."""
         return self._member("row_scales")
+
+    def super_scales(self) -> Array | None:
+        """float16 under GGUF's K-quants: for each 128 columns, the factor of their scales, and
+        then that of any offsets."""
+        return self._member("super_scales")
 
     def _member(self, name: str) -> Any:
         return _plain.unpack(self._format, self._packed, [name], byte_codes=True).get(name)
@@ -170,6 +175,12 @@ class Weight:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
         return wrap(self._format, copy.deepcopy(self._packed, memo))
+
+
+def _widened(member: Any) -> Any:
+    if isinstance(member, np.ndarray) and member.dtype == BF16_BITS:
+        return (member.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return member
 
 
 def _fixed_table(scheme: str) -> Array | None:

@@ -43,9 +43,10 @@ static nmm_status bench_one(bench *b, const ref_weight *period, bench_item *item
     item->choice_over_best = 1;
     if (item->configs.count > 1)
         TRY(find_best(&b->contest, item, &chosen, &item->choice_over_best));
-    TRY(measure(b, period, without_pass(&item->problem), &chosen, &item->best.alone));
+    uint32_t flags = plan_flags(b->settings);
+    TRY(measure(b, period, without_pass(&item->problem, flags), &chosen, &item->best.alone));
     item->best.with_pass = item->best.alone;
-    if (has_pass(&item->problem) && !isnan(item->best.alone))
+    if (has_pass(&item->problem, flags) && !isnan(item->best.alone))
         TRY(measure(b, period, item->problem, &chosen, &item->best.with_pass));
     add_bench_row(b->out, item, chosen.name, item->best);
     return NMM_OK;
@@ -143,7 +144,8 @@ static nmm_status run_on(settings *s, nmm_context *device, table *out) {
         TRY(problem_at(s, item->scheme, item->size, &item->problem));
         if (s->best_of) TRY(list_swept_best(s, device, &swept, item));
         else TRY(list_candidates(s, device, &item->problem, false, &item->configs));
-        item->floor = floor_microseconds(&device->device, &item->problem);
+        item->bytes = bytes_moved(&item->problem, plan_flags(s));
+        item->floor = floor_microseconds(&device->device, &item->problem, plan_flags(s));
     }
     TRY(precompile(s, device, b.items, count));
     bool wants_baseline = !(s->given & FLAG_NO_BASELINE) && count_stacks(s) < s->shapes.count;

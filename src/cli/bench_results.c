@@ -31,26 +31,29 @@ static double operations(const nmm_problem *p) {
     return 2 * (double)p->max_m * (double)p->format.n * (double)p->format.k;
 }
 
-/* The weight, X and Y of the product alone, each once. */
-static double bytes_moved(const nmm_problem *whole) {
-    nmm_problem p = without_pass(whole);
+double bytes_moved(const nmm_problem *whole, uint32_t flags) {
+    nmm_problem p = without_pass(whole, flags);
     nmm_format_info info;
     if (nmm_format_describe(&p.format, &info) != NMM_OK) return NAN;
-    int64_t weight =
-        p.format.n * info.plain.codes.cols + info.plain.zeros.rows * info.plain.zeros.cols;
-    const nmm_array *scales = &info.plain.scales;
-    weight += (int64_t)elements_bytes(scales->dtype, scales->rows * scales->cols);
+    const nmm_plain *w = &info.plain;
+    const nmm_array *members[] = {&w->codes, &w->scales, &w->zeros, &w->super_scales};
+    int64_t weight = 0;
+    for (int i = 0; i < COUNT_OF(members); i++)
+        if (members[i]->dtype)
+            weight +=
+                (int64_t)elements_bytes(members[i]->dtype, members[i]->rows * members[i]->cols);
     int64_t weights =
         workload_of(&(problem){.layout.experts = p.format.experts, .m = p.max_m}).weights;
     return (double)(weights * weight) + (double)(elements_bytes(p.x_dtype, p.max_m * p.format.k) +
                                                  elements_bytes(p.y_dtype, p.max_m * p.format.n));
 }
 
-double floor_microseconds(const nmm_device_info *device, const nmm_problem *whole) {
+double floor_microseconds(const nmm_device_info *device, const nmm_problem *whole, uint32_t flags) {
     if (!strstr(device->model, "H100 80GB HBM3") || strstr(device->model, "MIG")) return NAN;
     double rate =
-        family_of(whole->format.family)->x_codes ? H100_8_BIT_OPS_PER_US : H100_16_BIT_OPS_PER_US;
-    return fmax(H100_LATENCY_US + bytes_moved(whole) / H100_BYTES_PER_US, operations(whole) / rate);
+        x_codes_under(&whole->format, flags) ? H100_8_BIT_OPS_PER_US : H100_16_BIT_OPS_PER_US;
+    return fmax(H100_LATENCY_US + bytes_moved(whole, flags) / H100_BYTES_PER_US,
+                operations(whole) / rate);
 }
 
 void add_bench_row(table *out, const bench_item *item, const char *config_name, timing t) {
@@ -59,7 +62,7 @@ void add_bench_row(table *out, const bench_item *item, const char *config_name, 
     table_shape(out, item->size);
     table_text(out, config_name);
     table_number(out, t.alone, 2);
-    table_number(out, bytes_moved(&item->problem) / t.alone / 1e6, 3);
+    table_number(out, item->bytes / t.alone / 1e6, 3);
     table_number(out, tera_ops, tera_ops < 10 ? 3 : 1);
     table_number(out, 100 * item->floor / t.alone, 0);
     table_number(out, item->dense, 2);

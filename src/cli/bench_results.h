@@ -17,6 +17,7 @@ typedef struct bench_item {
     nmm_problem problem;
     candidates configs;
     double dense, floor; /* microseconds; NaN where there is none */
+    double bytes;        /* that it moves */
     timing best;
     double choice_over_best; /* under --config best: the time of the library's choice, as a ratio */
 } bench_item;
@@ -24,8 +25,10 @@ typedef struct bench_item {
 #define BENCH_COLUMNS 15
 extern const column bench_columns[BENCH_COLUMNS];
 
+/* The weight, X and Y of the product alone, each once. */
+double bytes_moved(const nmm_problem *whole, uint32_t flags);
 /* The least time that the hardware could take. NaN for a device whose limits are not known. */
-double floor_microseconds(const nmm_device_info *device, const nmm_problem *whole);
+double floor_microseconds(const nmm_device_info *device, const nmm_problem *whole, uint32_t flags);
 void add_bench_row(table *out, const bench_item *item, const char *config_name, timing t);
 /* `items` holds each scheme's shapes in turn. */
 void print_means(const settings *s, const bench_item *items);

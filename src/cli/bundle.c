@@ -38,7 +38,7 @@ static nmm_status use_weight(nmm_context *device, nmm_format format, nmm_dtype d
     TRY(nmm_unpack(device, &weight, &plain, NULL));
     nmm_quantize_options options = {
         .table = plain.table, .perm = plain.perm, .smoothing = plain.smoothing};
-    TRY(nmm_quantize(device, &dense, &options, &weight, NULL));
+    if (!w.is_gguf) TRY(nmm_quantize(device, &dense, &options, &weight, NULL));
     TRY(nmm_dequantize(device, &weight, &dense, NULL));
     if (!info.x_code_dtype) return NMM_OK;
     nmm_array codes =
@@ -49,7 +49,7 @@ static nmm_status use_weight(nmm_context *device, nmm_format format, nmm_dtype d
 
 /* X may also come as codes, and the weight with a permutation or smoothing. */
 static nmm_status add_variants(const settings *s, nmm_context *device, const bench_item *item) {
-    nmm_problem p = item->problem, alone = without_pass(&p);
+    nmm_problem p = item->problem, alone = without_pass(&p, plan_flags(s));
     const char *name = item->configs.items[0].name;
     TRY(plan_once(device, &alone, name, plan_flags(s)));
     for (p.format.has_perm = 0; p.format.has_perm < 2; p.format.has_perm++) {

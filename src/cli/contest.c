@@ -24,7 +24,7 @@ void contest_open(contest *c, nmm_context *device, uint32_t flags) {
 }
 
 nmm_status run_contest(contest *c, const bench_item *item, race_rules rules) {
-    nmm_problem alone = without_pass(&item->problem);
+    nmm_problem alone = without_pass(&item->problem, c->flags);
     problem p;
     TRY(check_problem(&alone, &(nmm_plan_options){.flags = c->flags}, &p));
     p = probed_problem(&p);

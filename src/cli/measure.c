@@ -10,17 +10,17 @@
 #define MOST_BATCHES 7
 #define MOST_GRAPH_NODES 256 /* a longer graph is slow to build */
 
-nmm_problem without_pass(const nmm_problem *whole) {
+nmm_problem without_pass(const nmm_problem *whole, uint32_t flags) {
     nmm_problem alone = *whole;
-    nmm_dtype codes = family_of(whole->format.family)->x_codes;
+    nmm_dtype codes = x_codes_under(&whole->format, flags);
     /* Widening int4 to bytes is the pass's work too. */
     if (codes) alone.x_dtype = codes == NMM_I4 ? NMM_I8 : codes;
     else alone.format.hadamard = 0;
     return alone;
 }
 
-bool has_pass(const nmm_problem *whole) {
-    return family_of(whole->format.family)->x_codes || whole->format.hadamard;
+bool has_pass(const nmm_problem *whole, uint32_t flags) {
+    return x_codes_under(&whole->format, flags) || whole->format.hadamard;
 }
 
 nmm_status load_reference_weight(buffers *b, const ref_weight *period, int64_t n) {
@@ -41,6 +41,7 @@ static nmm_status load_reference_operands(timing_fixture *t, const ref_weight *p
                                           const problem *p) {
     ref_weight weight = *period;
     weight.format.hadamard = p->format.hadamard;
+    ref_follow_flags(&weight, p->operation.flags);
     ref_product product = new_product(&weight, p, is_gpu(t->buffers.device));
     generator g = {(uint64_t)p->m};
     random_operands(&g, &product, p, smaller(p->m, X_PERIOD), (nmm_dtype[ROLES]){0}, ANY_VALUES);

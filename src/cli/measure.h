@@ -10,8 +10,8 @@
 #define X_PERIOD 37
 
 /* The same problem with no activation pass: X is already rotated, and already codes. */
-nmm_problem without_pass(const nmm_problem *whole);
-bool has_pass(const nmm_problem *whole);
+nmm_problem without_pass(const nmm_problem *whole, uint32_t flags);
+bool has_pass(const nmm_problem *whole, uint32_t flags);
 
 /* A weight of `n` rows. */
 nmm_status load_reference_weight(buffers *b, const ref_weight *period, int64_t n);

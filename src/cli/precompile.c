@@ -75,8 +75,8 @@ nmm_status precompile(const settings *s, nmm_context *device, const bench_item *
         for (int i = 0; i < item->configs.count; i++) {
             nmm_plan_options options = {.config = item->configs.items[i].name,
                                         .flags = plan_flags(s)};
-            add_job(&list, (compile_job){item->scheme, without_pass(&item->problem), options,
-                                         item->configs.items[i].variant});
+            add_job(&list, (compile_job){item->scheme, without_pass(&item->problem, options.flags),
+                                         options, item->configs.items[i].variant});
         }
     }
     printf("loading or compiling %d plans\n", list.count);

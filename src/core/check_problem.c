@@ -47,6 +47,25 @@ nmm_status check_plan_options(const nmm_plan_options *options) {
                   options->tuning_seconds);
 }
 
+static nmm_status apply_quantize_x(problem *p) {
+    uint32_t flags = p->operation.flags & QUANTIZE_X_FLAGS;
+    if (!flags) return NMM_OK;
+    if (flags == QUANTIZE_X_FLAGS) return REFUSE("quantize_x: the options name both int8 and fp8");
+    const char *reason = against_quantize_x(&p->layout);
+    if (flags == NMM_QUANTIZE_X_FP8 && p->format.has_x_scale && !reason)
+        reason = "its x_scale is for int8";
+    if (flags == NMM_QUANTIZE_X_INT8 && p->format.k > MAX_INTEGER_SUM_K && !reason)
+        reason = "K is 131072 or more, so an int32 sum could wrap";
+    if (reason) {
+        char scheme[NMM_NAME_BYTES];
+        format_name(&p->format, scheme);
+        return REFUSE("quantize_x: %s cannot take it, since %s", scheme, reason);
+    }
+    p->layout.x_codes = (int)x_codes_under(&p->format, flags);
+    p->layout.by_quantize_x = true;
+    return NMM_OK;
+}
+
 nmm_status check_problem(const nmm_problem *given, const nmm_plan_options *options, problem *p) {
     CHECK_RESERVED("problem", given);
     TRY(check_plan_options(options));
@@ -55,6 +74,7 @@ nmm_status check_problem(const nmm_problem *given, const nmm_plan_options *optio
     uint32_t unknown = p->operation.flags & ~feature_flags();
     if (unknown) return REFUSE("options: flags 0x%x are unknown", unknown);
     TRY(format_layout(&p->format, &p->layout));
+    TRY(apply_quantize_x(p));
     if (p->layout.experts && operation_has(p->operation, NMM_WITH_RESIDUAL))
         return REFUSE("residual: a product with a stack takes none");
     if (__builtin_popcount(p->operation.flags & ACTIVATION_FLAGS) > 1)

@@ -15,6 +15,8 @@ static const feature features[] = {
     {NMM_GELU, "gelu", "gelu", "--gelu", "apply GELU"},
     {NMM_GELU_TANH, "gelu_tanh", "gelu_tanh", "--gelu-tanh", "apply GELU's tanh form"},
     {NMM_GATED, "gated", "gated", "--gated", "multiply the first half of N by the second"},
+    {NMM_QUANTIZE_X_INT8, "int8 x", "int8_x", "--int8-x", "quantize X to int8 (quantize_x)"},
+    {NMM_QUANTIZE_X_FP8, "fp8 x", "fp8_x", "--fp8-x", "quantize X to e4m3 (quantize_x)"},
 };
 
 const feature *feature_at(int index) {

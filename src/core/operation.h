@@ -15,6 +15,7 @@ typedef struct feature {
 
 #define ACTIVATION_FLAGS (NMM_RELU | NMM_RELU2 | NMM_SILU | NMM_GELU | NMM_GELU_TANH)
 #define GATE_FLAGS (ACTIVATION_FLAGS | NMM_GATED)
+#define QUANTIZE_X_FLAGS (NMM_QUANTIZE_X_INT8 | NMM_QUANTIZE_X_FP8)
 
 /* NULL past the last. */
 const feature *feature_at(int index);

@@ -44,7 +44,7 @@ nmm_status cpu_run_on_rows(nmm_context *context, const view *output, parallel_it
     return parallel_run(context, (int)workers, output->rows, run, argument);
 }
 
-/* The vector code reads bytes in runs, and knows no FP4. */
+/* The vector code reads bytes in runs, and knows neither FP4 nor GGUF's own types. */
 static bool suits_vectors(const view *v) {
     return !v->data || dtype_is_float(v->dtype) ||
            (dtype_bits(v->dtype) == 8 && v->col_stride == 1);
@@ -56,8 +56,8 @@ nmm_status cpu_run_weight_job(nmm_context *context, const weight_job *job, void 
     int64_t rows = scans ? job->dense.rows : job->rows;
     int64_t elements = rows * (scans ? job->dense.cols : job->layout.k);
     batches b = {.weight = job, .run_weight = kernels_of(context)->run_weight_rows};
-    if (b.run_weight && !rounds && !job->layout.is_e2m1 && suits_vectors(&job->dense) &&
-        suits_vectors(&job->codes)) {
+    if (b.run_weight && !rounds && !job->layout.is_e2m1 && has_quantizer(&job->layout) &&
+        suits_vectors(&job->dense) && suits_vectors(&job->codes)) {
         b.items = job->task == TASK_PACK ? round_up(rows, BLOCK_ROWS) : rows;
         /* A search takes long over one row, and writes no cells. */
         return run_batches(context, b, elements,

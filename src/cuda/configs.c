@@ -77,6 +77,7 @@ static bool row_applies(const problem *p, int row) {
 }
 
 static bool path_applies(const target *t, const problem *p, kernel_path path) {
+    if (p->layout.by_quantize_x && dtype_is_float(mma_dtype_of(t, p))) return false;
     if (!is_hopper(t)) return path == PATH_AMPERE;
     /* Hopper's mma.sync emulates fp8. */
     return path == PATH_WGMMA || (path == PATH_MMA && mma_dtype_of(t, p) != DTYPE_E4M3);

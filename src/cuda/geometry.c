@@ -8,6 +8,7 @@
 #define SPARE_REGISTERS 8    /* where they can be had: the estimate is rough */
 #define WORKING_REGISTERS 24 /* addresses and counters */
 #define DECODER_REGISTERS 4
+#define FOLDING_REGISTERS 8 /* for weights that are still fp16 */
 #define TURN_REGISTERS 4
 #define ROUTING_REGISTERS 6 /* a tile's expert and rows, which no index gives cheaply */
 #define FEWEST_STAGES 2
@@ -22,6 +23,7 @@ int mma_dtype_of(const target *t, const problem *p) {
 }
 
 static decoder_part decoder_for(const layout *l, int mma_dtype, bool register_table) {
+    if (l->by_quantize_x) mma_dtype = DTYPE_F16; /* on its way to 8 bits */
     if (!dtype_is_float(mma_dtype)) return DECODE_DIRECT;
     if (l->values == VALUES_UNIFORM)
         return mma_dtype == DTYPE_F16 ? DECODE_UNIFORM : DECODE_SUBNORMAL;
@@ -32,9 +34,9 @@ static decoder_part decoder_for(const layout *l, int mma_dtype, bool register_ta
 static bool scales_sums(const problem *p, const geometry *g) {
     const layout *l = &p->layout;
     if (l->x_codes)
-        return l->group ||
+        return (l->group && !l->by_quantize_x) ||
                (g->mma_dtype == DTYPE_E4M3 && !operation_has(p->operation, NMM_FAST_ACCUMULATION));
-    if (has_fixed_order(p)) return false;
+    if (has_fixed_order(p) || l->has_offsets) return false;
     /* A thread has m / 2 sums for a group, and group / 4 registers of weights. */
     return g->tiling.path != PATH_WGMMA && g->tiling.m <= 32 && 2 * g->tiling.m < l->group;
 }
@@ -70,8 +72,10 @@ static int registers_needed(const problem *p, const geometry *g) {
     int decoding = g->a_from_smem ? 0 : fragments + DECODER_REGISTERS;
     int side_values =
         s->strips * (l->has_row_scales ? 4 : 2) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
-    if (g->scales_sums && at_once > 1) side_values += 4 * (l->block_groups / 2);
-    if (!g->scales_sums) side_values += s->strips * l->block_groups;
+    if (g->scales_sums && !l->by_quantize_x)
+        side_values += at_once > 1 ? 4 * (l->block_groups / 2) : 0;
+    else side_values += s->strips * l->block_groups * (1 + l->has_offsets);
+    if (l->by_quantize_x) decoding += FOLDING_REGISTERS;
     int table = g->decoder == DECODE_TABLE_REGISTERS ? 8 : 0;
     int block_scales = feeds_scales(l) ? s->m / 4 : 0; /* of X, one for each row */
     int turns = g->range_turns > 1 && !g->a_from_smem ? TURN_REGISTERS : 0;
@@ -143,8 +147,9 @@ static bool fit_shared_memory(const target *t, const layout *l, int k_blocks_per
     return g->stages >= FEWEST_STAGES + (s->path == PATH_WGMMA);
 }
 
-static bool defers_release(const layout *l, const geometry *g) {
-    if (g->scales_sums) return l->group; /* which spares each block a fence behind its scales */
+static bool defers_release(const geometry *g) {
+    /* It spares each block a fence behind its scales. */
+    if (g->scales_sums) return g->scales_groups_in_sums;
     /* Two warpgroups with large tiles cover each other's waits, and so free their stages sooner. */
     return g->a_from_smem || g->tiling.strips * g->tiling.m <= 128;
 }
@@ -183,13 +188,13 @@ bool fit_geometry(const target *t, const problem *whole, tiling shape, int split
     g->scales_sums = scales_sums(p, g);
     /* With floating-point X that is a choice, and it takes more registers. */
     if (!p->layout.x_codes && !fit_threads(p, g)) g->scales_sums = false;
+    g->scales_groups_in_sums = g->scales_sums && p->layout.group && !p->layout.by_quantize_x;
     g->a_from_smem = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT && p->layout.bits == 8;
     /* A lone warpgroup cannot scale its sums behind another's MMAs, so two stay together. */
-    g->variable_tile_n =
-        shape.warpgroups_n > (g->scales_sums && p->layout.group ? 2 : 1) && split_k == 1;
+    g->variable_tile_n = shape.warpgroups_n > (g->scales_groups_in_sums ? 2 : 1) && split_k == 1;
     g->row_step = shortens_tiles(p, g) ? (int)round_up(larger(shape.m / 4, 32), 16) : shape.m;
     g->tile_blocks = shape.warpgroups_n * shape.strips;
-    g->defers_release = shape.path == PATH_WGMMA && defers_release(&p->layout, g);
+    g->defers_release = shape.path == PATH_WGMMA && defers_release(g);
     if (!fit_threads(p, g)) return false;
     /* A warpgroup takes whole swizzle tiles. */
     if (g->mma_dtype == DTYPE_I4) return fit_shared_memory(t, &p->layout, 2, g);

@@ -38,7 +38,9 @@ typedef struct geometry {
     int mma_dtype;
     decoder_part decoder;
     writer_part writer;
-    bool scales_sums, a_from_smem, defers_release;
+    bool scales_sums;           /* which go through sum_scaled.cuh */
+    bool scales_groups_in_sums; /* with the scales of W's groups */
+    bool a_from_smem, defers_release;
     bool variable_tile_n; /* a tile may leave out its last warpgroups */
     bool pairs_strips;    /* a gate's and its partner's, which the epilogue multiplies */
     bool gates_apart;     /* a second kernel does that, on sums in the workspace */

@@ -75,7 +75,7 @@ static product_arguments arguments_for(const kernel *k, const schedule *s, const
     const geometry *g = &k->geometry;
     int alignment = has_fixed_order(&k->problem) ? RANGE_ALIGNMENT : g->k_blocks_per_warpgroup;
     product_arguments p = {
-        .weight = {o->weight, row_scales_of(o, l).data, o->weight + l->max_scale_exponents_at,
+        .weight = {o->weight, row_scales_of(o, l).data, o->weight + l->max_scales_at,
                    (const float *)(o->weight + l->table_at)},
         .x = as_bytes(o->x),
         .y = o->y,

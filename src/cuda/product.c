@@ -14,12 +14,14 @@ static bool quantizes(const problem *p) {
 rows_kind pass_kind(const problem *p, int mma_dtype) {
     bool floats = dtype_is_float((int)p->x_dtype);
     bool widens = p->layout.x_codes && mma_dtype == DTYPE_F16;
+    bool reorders = p->layout.by_quantize_x && p->layout.order != ORDER_BYTES;
     return (rows_kind){
         .from_dtype = (int)p->x_dtype,
         .to_dtype = mma_dtype,
         .x_codes = floats ? p->layout.x_codes : 0,
         .code_form = mma_dtype == DTYPE_I4 ? CODES_FOR_INT4_MMA
                      : widens              ? CODES_FOR_F16_MMA
+                     : reorders            ? CODES_FOR_FOLDING
                                            : CODES_PLAIN,
         .hadamard = floats ? p->format.hadamard : 0,
         .gathers = floats && p->format.has_perm,

@@ -62,6 +62,13 @@ static const family families[] = {
     [NMM_MXFP4] = {"mxfp4", 4, VALUES_TABLE, .table = e2m1, .group = 32, .byte_scales = DTYPE_E8M0},
     [NMM_NVFP4] = {"nvfp4", 4, VALUES_TABLE, .table = e2m1, .group = 16, .byte_scales = DTYPE_E4M3,
                    .also_scales_rows = true},
+    [NMM_Q4_1] = {"q4_1", 4, VALUES_UNIFORM, .group = 32, .has_offsets = true},
+    [NMM_Q5_1] = {"q5_1", 5, VALUES_UNIFORM, .group = 32, .has_offsets = true},
+    [NMM_Q4_K] = {"q4_k", 4, VALUES_UNIFORM, .group = 32, .byte_scales = DTYPE_I8,
+                  .has_offsets = true},
+    [NMM_Q5_K] = {"q5_k", 5, VALUES_UNIFORM, .group = 32, .byte_scales = DTYPE_I8,
+                  .has_offsets = true},
+    [NMM_Q6_K] = {"q6_k", 6, VALUES_UNIFORM, .group = 16, .byte_scales = DTYPE_I8},
 };
 
 const family *family_of(nmm_family id) {
@@ -119,12 +126,14 @@ static void place_sections(const nmm_format *f, layout *l) {
     l->scales_in_block = l->bits * CELL_STRIDE;
     /* A lone scale takes a whole 32-byte sector, to keep the next block aligned. */
     l->zeros_in_block = l->scales_in_block + (l->scale_rows > 1 ? 32 : slots * scale_bytes);
-    l->block_bytes = l->zeros_in_block + (l->has_zeros ? (int)larger(slots, BLOCK_ROWS) : 0);
+    int zero_bytes = l->has_offsets ? scale_bytes : l->has_zeros;
+    l->super_scales_in_block = l->zeros_in_block + (int)larger(slots, BLOCK_ROWS) * zero_bytes;
+    l->block_bytes = l->super_scales_in_block + l->super_scales * BLOCK_ROWS * 2;
     l->row_scales_at = l->row_blocks * l->col_blocks * l->block_bytes;
     int64_t rows = l->row_blocks * BLOCK_ROWS;
-    l->max_scale_exponents_at =
+    l->max_scales_at =
         l->row_scales_at + (l->has_row_scales ? rows * dtype_bits(l->row_scale_dtype) / 8 : 0);
-    l->table_at = l->max_scale_exponents_at + (has_max_scale_exponents(l) ? rows : 0);
+    l->table_at = l->max_scales_at + (has_max_scales(l) ? 2 * rows : 0);
     l->x_scale_at = l->table_at + 4 * (int64_t)l->table_floats;
     l->by_column_at = l->x_scale_at + (f->has_x_scale ? NMM_ALIGNMENT : 0);
     int64_t words = f->has_perm ? f->k : f->has_smoothing ? round_up(f->k, 8) : 0; /* as read */
@@ -159,6 +168,8 @@ nmm_status format_layout(const nmm_format *format, layout *l) {
         .scale_rows = kind->w_block ? kind->w_block : 1,
         .block_groups = group ? (int)ceil_div(BLOCK_COLS, group) : 0,
         .has_zeros = format->has_zeros != 0,
+        .has_offsets = kind->has_offsets,
+        .super_scales = kind->byte_scales == DTYPE_I8 ? 1 + kind->has_offsets : 0,
         .table_floats = table_floats,
         .experts = format->experts,
     };
@@ -189,13 +200,15 @@ nmm_plain plain_shapes(const nmm_format *format, const layout *l) {
     return (nmm_plain){
         .codes = shape_if(true, NMM_U8, l->n, ceil_div(l->k * l->bits, 8)),
         .scales = shape_if(true, format->scale_dtype, ceil_div(l->n, l->scale_rows), l->groups),
-        .zeros = shape_if(l->has_zeros, NMM_U8, l->n, l->groups),
+        .zeros = l->has_offsets ? shape_if(true, format->scale_dtype, l->n, l->groups)
+                                : shape_if(l->has_zeros, NMM_U8, l->n, l->groups),
         .table = shape_if(callers_table, NMM_F32, pairs ? l->table_floats / 2 : 1,
                           pairs ? 2 : l->table_floats),
         .perm = shape_if(format->has_perm, NMM_I32, 1, l->k),
         .x_scale = shape_if(format->has_x_scale, NMM_F32, 1, 1),
         .row_scales = shape_if(has_two_scales(l), NMM_F32, l->n, 1),
         .smoothing = shape_if(format->has_smoothing, NMM_F32, 1, l->k),
+        .super_scales = shape_if(l->super_scales, NMM_F16, l->n, l->col_blocks * l->super_scales),
     };
 }
 

@@ -18,8 +18,10 @@ typedef struct family {
     /* W's scales: one a row, unless the scheme's name has -gN, or this has a block or a group. */
     bool takes_groups, takes_zeros;
     bool also_scales_rows;  /* in fp32 */
+    bool has_offsets;       /* real-valued, in place of zeros */
     int w_block;            /* the side of the square under one scale */
-    int group, byte_scales; /* that a standard fixes: the columns under a scale, and its DTYPE_* */
+    int group, byte_scales; /* that a standard fixes: the columns under a scale, and its DTYPE_*;
+                             * int8 ones have super-scales */
     /* X's scales. */
     nmm_dtype x_codes; /* none where X stays floating point, and so has no scales */
     int x_group;       /* columns under one scale: X_SCALE_COLS, or 0 for the whole row */

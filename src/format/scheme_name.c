@@ -64,7 +64,7 @@ nmm_status nmm_format_parse(const char *scheme, int64_t n, int64_t k, nmm_dtype 
                       "that order",
                       scheme, rest);
     TRY(check_dtype("dense_dtype", dense_dtype, FLOAT_DTYPES));
-    parsed.scale_dtype = parsed.group ? dense_dtype : NMM_F32;
+    parsed.scale_dtype = parsed.group || family_of(parsed.family)->group ? dense_dtype : NMM_F32;
     if (family_of(parsed.family)->byte_scales) parsed.scale_dtype = NMM_U8;
     layout l;
     TRY(format_layout(&parsed, &l));

@@ -48,10 +48,23 @@ PORTABLE void merge_nibbles(int bits, int chunk, cell nibbles, cell cells[4]) {
         }
 }
 
+/* The same for half a chunk, a code to a byte, at 5 or 6 bits. The chunk's own cell is `lower`. */
+PORTABLE void split_bytes(int bits, int chunk, int half, cell bytes, cell *lower, cell upper[2]) {
+    EACH(w, 4) {
+        lower->words[w] |= (bytes.words[w] & 0x0F0F0F0FU) << 4 * half;
+        uint32_t rest = (bytes.words[w] >> 4 & 0x0F0F0F0FU) << (4 * half + upper_bit(bits, chunk));
+        EACH(c, 2) upper[c].words[w] |= BLOCK_CHUNKS + c == upper_cell(bits, chunk) ? rest : 0;
+    }
+}
+
 PORTABLE cell load_cell(const uint8_t *first_cell, int index) {
     cell c;
     move_16_bytes(&c, first_cell + (int64_t)index * CELL_STRIDE);
     return c;
+}
+
+PORTABLE void store_cell(uint8_t *first_cell, int index, cell c) {
+    move_16_bytes(first_cell + (int64_t)index * CELL_STRIDE, &c);
 }
 
 /* The inverse of merge_nibbles, but for the bits of each nibble above its code. */
@@ -68,11 +81,18 @@ PORTABLE cell load_nibbles(int bits, int chunk, const uint8_t *first_cell) {
     return c;
 }
 
+PORTABLE cell load_bytes(int bits, int chunk, int half, const uint8_t *first_cell) {
+    if (bits == 8) return load_cell(first_cell, 2 * chunk + half);
+    cell c = load_cell(first_cell, chunk), upper = load_cell(first_cell, upper_cell(bits, chunk));
+    EACH(w, 4) c.words[w] = widen_to_bytes(bits, chunk, half, c.words[w], upper.words[w]);
+    return c;
+}
+
 PORTABLE void read_in_order(int order, int bits, int chunk, const uint8_t *first_cell,
                             int codes[CHUNK_COLS]) {
-    if (bits == 8) {
+    if (decodes_bytes(bits)) {
         EACH(half, 2) {
-            cell c = load_cell(first_cell, 2 * chunk + half);
+            cell c = load_bytes(bits, chunk, half, first_cell);
             EACH(w, 4)
                 EACH(i, 4) {
                     codes[16 * half + byte_column(order, w, i)] = (int)(c.words[w] >> 8 * i & 255);

@@ -9,10 +9,11 @@
 typedef struct group_scale {
     float scale;
     int zero;
+    float offset;
 } group_scale;
 
 PORTABLE int implied_zero(const layout *l) {
-    return l->values == VALUES_UNIFORM ? 1 << (l->bits - 1) : 0;
+    return l->values == VALUES_UNIFORM && !l->has_offsets ? 1 << (l->bits - 1) : 0;
 }
 
 PORTABLE void nearest_entries(const float *table, int entries, const float ratios[8],
@@ -88,7 +89,7 @@ PORTABLE int table_index(const layout *l, const int codes[8], int i) {
 PORTABLE void decode_octet(const layout *l, const float *table, group_scale g, const int codes[8],
                            float weights[8]) {
     if (l->values == VALUES_UNIFORM) {
-        EACH(i, 8) weights[i] = (float)(codes[i] - g.zero) * g.scale;
+        EACH(i, 8) weights[i] = (float)(codes[i] - g.zero) * g.scale - g.offset;
     } else if (l->values == VALUES_E4M3) {
         EACH(i, 8) weights[i] = e4m3_to_float((uint32_t)codes[i]) * g.scale;
     } else {

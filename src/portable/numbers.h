@@ -158,11 +158,13 @@ PORTABLE void store_float(void *data, int dtype, int64_t index, float value) {
 PORTABLE float load_scale(const void *data, int dtype, int64_t index) {
     if (dtype_is_float(dtype)) return load_float(data, dtype, index);
     uint8_t code = ((const uint8_t *)data)[index];
+    if (dtype == DTYPE_I8) return (float)(int8_t)code;
     return dtype == DTYPE_E4M3 ? e4m3_to_float(code) : e8m0_to_float(code);
 }
 
 PORTABLE void store_scale(void *data, int dtype, int64_t index, float value) {
     if (dtype_is_float(dtype)) store_float(data, dtype, index, value);
+    else if (dtype == DTYPE_I8) ((int8_t *)data)[index] = (int8_t)value;
     else
         ((uint8_t *)data)[index] =
             dtype == DTYPE_E4M3 ? float_to_e4m3(value) : float_to_e8m0(value);

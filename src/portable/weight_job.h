@@ -29,7 +29,7 @@ typedef struct weight_job {
     int64_t first_row, rows;
     view dense, codes, scales, zeros;
     view row_scales; /* a column, where there are two scales; TASK_CHOOSE_SCALES reads it */
-    view errors, feedback;
+    view super_scales, errors, feedback;
     const int32_t *columns;
     const float *importance; /* of each column, at most 1, for the search; NULL for all alike */
     const float *table;      /* for quantizing */

@@ -67,6 +67,7 @@ nmm_status load_packed_weight(buffers *b, const nmm_format *format, const nmm_pl
     TRY(repeat_rows(b, SCALES, &period->scales, info.plain.scales.rows, &plain.scales));
     TRY(repeat_rows(b, ZEROS, &period->zeros, format->n, &plain.zeros));
     TRY(repeat_rows(b, ROW_SCALES, &period->row_scales, format->n, &plain.row_scales));
+    TRY(repeat_rows(b, SUPER_SCALES, &period->super_scales, format->n, &plain.super_scales));
     TRY(repeat_rows(b, TABLE, &period->table, period->table.rows, &plain.table));
     TRY(repeat_rows(b, PERM, &period->perm, 1, &plain.perm));
     TRY(reserve_copies(b, info.packed_bytes));

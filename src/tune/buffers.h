@@ -17,6 +17,7 @@ enum {
     SCALES,
     ZEROS,
     ROW_SCALES,
+    SUPER_SCALES,
     TABLE,
     PERM,
     X,

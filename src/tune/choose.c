@@ -94,7 +94,10 @@ nmm_status choose_config(nmm_context *context, const problem *p, const nmm_plan_
     config_list *list;
     TRY(list_for_bucket(context, &bucket, &list));
     nmm_status status = NMM_OK;
-    if (!list->count) status = FAIL(NMM_UNAVAILABLE, "no config of this scheme fits the device");
+    if (!list->count && operation_has(p->operation, NMM_QUANTIZE_X_FP8))
+        status = FAIL(NMM_UNAVAILABLE, "quantize_x: this GPU cannot multiply in fp8; use int8");
+    else if (!list->count)
+        status = FAIL(NMM_UNAVAILABLE, "no config of this scheme fits the device");
     else if (options->config) status = find_named(p, list, options->config, chosen);
     else if (!choose_winner(context, &bucket, list, chosen))
         choose_untimed(context, &bucket, list, nearest_tree(context, &bucket, list), chosen);

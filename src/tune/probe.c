@@ -66,7 +66,16 @@ static nmm_status make_weight(probe *made, generator *g, const nmm_format *forma
     TRY(new_rows(made, NMM_U8, l->n, l->k, &w->codes));
     fill_bytes(g, &w->codes, code_mask);
     TRY(new_rows(made, format->scale_dtype, shapes.scales.rows, l->groups, &w->scales));
-    fill_as(g, &w->scales, l->scale_dtype, 0.5F / largest, 1 / largest);
+    float most = l->super_scales ? INT8_MAX : 1 / largest;
+    fill_as(g, &w->scales, l->scale_dtype, most / 2, most);
+    if (l->super_scales) {
+        TRY(new_rows(made, NMM_F16, l->n, shapes.super_scales.cols, &w->super_scales));
+        fill_floats(g, &w->super_scales, 0.5F / (most * largest), 1 / (most * largest));
+    }
+    if (l->has_offsets) {
+        TRY(new_rows(made, format->scale_dtype, l->n, l->groups, &w->zeros));
+        fill_as(g, &w->zeros, l->scale_dtype, 0, l->super_scales ? most : 1);
+    }
     if (has_two_scales(l)) {
         TRY(new_rows(made, NMM_F32, l->n, 1, &w->row_scales));
         fill_floats(g, &w->row_scales, 0.5F, 1);
@@ -106,13 +115,14 @@ static nmm_status make_operand(probe *made, generator *g, const problem *p, int 
     return NMM_OK;
 }
 
-static nmm_status multiply(probe *made, nmm_context *host, nmm_weight weight, nmm_call call) {
+static nmm_status multiply(probe *made, nmm_context *host, nmm_weight weight, nmm_call call,
+                           uint32_t flags) {
     TRY(scratch_host(&made->memory, weight.bytes, &weight.data));
     TRY(nmm_pack(host, &made->weight, &weight, NULL));
     call.weight = &weight;
     call.x = made->x;
     call.y = (nmm_array){made->product, NMM_F32, .rows = PROBE_X_ROWS, .cols = PROBE_W_ROWS};
-    return nmm_linear(host, &call, &(nmm_plan_options){.effort = NMM_ESTIMATE});
+    return nmm_linear(host, &call, &(nmm_plan_options){.flags = flags, .effort = NMM_ESTIMATE});
 }
 
 static nmm_status probe_make(probe *made, const problem *p) {
@@ -137,14 +147,17 @@ static nmm_status probe_make(probe *made, const problem *p) {
     nmm_context_options options = {
         .device = "cpu", .arch = "generic", .cache_dir = "", .trees = "", .threads = 1};
     TRY(nmm_context_create(&options, &host));
-    nmm_status status = multiply(made, host, (nmm_weight){format, .bytes = (size_t)l.bytes}, call);
+    nmm_status status = multiply(made, host, (nmm_weight){format, .bytes = (size_t)l.bytes}, call,
+                                 p->operation.flags & QUANTIZE_X_FLAGS);
     nmm_context_destroy(host);
     float squares = 0;
     for (int i = 0; i < PROBE_X_ROWS; i++)
         for (int j = 0; j < PROBE_W_ROWS; j++) squares += made->product[i][j] * made->product[i][j];
     made->typical = sqrtf(squares / (PROBE_X_ROWS * PROBE_W_ROWS));
-    made->tolerance =
-        TOLERANCE * (operation_has(p->operation, NMM_FAST_ACCUMULATION) ? 2.0F : 1.0F);
+    /* A GPU rounds the weights to e4m3 as well, which alone takes TOLERANCE on average. */
+    made->tolerance = TOLERANCE * (operation_has(p->operation, NMM_QUANTIZE_X_FP8)      ? 5.0F
+                                   : operation_has(p->operation, NMM_FAST_ACCUMULATION) ? 2.0F
+                                                                                        : 1.0F);
     return status;
 }
 
@@ -190,6 +203,8 @@ problem probed_problem(const problem *p) {
     probed.aligned_x = dense_rows_are_aligned(p->x_dtype, p->format.k);
     probed.format.has_x_scale = probed.format.has_smoothing = 0;
     (void)format_layout(&probed.format, &probed.layout);
+    probed.layout.x_codes = p->layout.x_codes;
+    probed.layout.by_quantize_x = p->layout.by_quantize_x;
     return probed;
 }
 

@@ -43,6 +43,7 @@ product_case draw_case(generator *g, const trial *t, shape size) {
     c.shape.k = format.k;
     const family *f = family_of(format.family);
     c.stored_x_scale = f->x_codes && !f->x_group && random_below(g, 3) == 0;
+    c.stored_x_scale = c.stored_x_scale && !(t->flags & NMM_QUANTIZE_X_FP8);
     c.smoothing = f->x_codes && !c.perm && random_below(g, 4) == 0;
     return c;
 }
@@ -75,10 +76,12 @@ static product_case styled(product_case c, value_style style) {
     return c;
 }
 
-/* Whether an identity X must give the dequantized weights, rounded to its own dtype. */
+/* Whether an identity X must give the dequantized weights, rounded to its own dtype. Under
+ * quantize_x it shows how far each one has moved. */
 static bool returns_weights(const trial *t, bool on_gpu) {
     nmm_format format;
     if (t->flags & (operand_flags() | GATE_FLAGS)) return false;
+    if (t->flags & QUANTIZE_X_FLAGS) return is_floating(t->x_dtype);
     if (parse_rounding_k(t->scheme, 1, 1, &format) != NMM_OK) return false;
     if (family_of(format.family)->x_codes || format.hadamard || t->x_dtype != t->y_dtype)
         return false;
@@ -122,6 +125,9 @@ static int cases_at_edges(const trial *t, nmm_context *device, product_case case
     value_style spread_out =
         t->flags & GATE_FLAGS ? ANY_VALUES : FAR_RANGES; /* fp32 must hold it */
     cases[count++] = styled(draw_case(&g, t, far), spread_out);
+    if (t->flags & QUANTIZE_X_FLAGS)
+        cases[count++] =
+            styled(draw_case(&g, t, (shape){9, 72, 5 * BLOCK_COLS + 32}), UNEVEN_SCALES);
     nmm_device_info info;
     if (!is_gpu(device) || nmm_context_describe(device, &info) != NMM_OK) return count;
     product_case many = aligned(draw_case(&g, t, many_tiles(&t->config, info.processors)));

@@ -9,6 +9,7 @@
 #define INVARIANT_CONFIGS_PER_SCHEME 2
 #define STACK_CONFIGS_PER_SCHEME 2
 #define GATE_CONFIGS_PER_SCHEME 3
+#define QUANTIZE_X_CONFIGS_PER_SCHEME 6
 #define MAX_X_DTYPES 5
 #define MAX_NAMES (4 * MAX_CONFIGS)
 
@@ -55,7 +56,12 @@ static const char *const default_schemes[] = {"w4a8",
                                               "lut4x2-g128-h512",
                                               "mxfp4",
                                               "nvfp4",
-                                              "nvfp4-h16"};
+                                              "nvfp4-h16",
+                                              "q4_1",
+                                              "q5_1",
+                                              "q4_k",
+                                              "q5_k",
+                                              "q6_k"};
 
 typedef struct cover {
     nmm_context *device;
@@ -75,10 +81,12 @@ static int *uses_of(cover *c, const config *chosen) {
     return &c->uses[slot].trials;
 }
 
-static int list_x_dtypes(const family *f, nmm_dtype only, nmm_dtype dtypes[MAX_X_DTYPES]) {
+static int list_x_dtypes(const cover *c, const family *f, nmm_dtype dtypes[MAX_X_DTYPES]) {
+    nmm_dtype only = c->options->dtype;
+    nmm_dtype codes = c->options->flags & NMM_QUANTIZE_X_FP8 ? NMM_E4M3 : f->x_codes;
     int count = 0;
-    if (f->x_codes) dtypes[count++] = f->x_codes;
-    if (f->x_codes == NMM_I4) dtypes[count++] = NMM_I8;
+    if (codes) dtypes[count++] = codes;
+    if (codes == NMM_I4) dtypes[count++] = NMM_I8;
     dtypes[count++] = only ? only : NMM_BF16;
     if (only) return count;
     dtypes[count++] = NMM_F16;
@@ -97,7 +105,7 @@ static nmm_dtype scale_dtype(const char *scheme, int turn) {
 /* Trial number `turn` of a scheme. Its dtypes step at different rates, so that their pairs vary. */
 static trial vary(const cover *c, const char *scheme, const family *f, int turn) {
     nmm_dtype x_dtypes[MAX_X_DTYPES], only = c->options->dtype;
-    int x_count = list_x_dtypes(f, only, x_dtypes), cycle = turn / x_count, step = turn % x_count;
+    int x_count = list_x_dtypes(c, f, x_dtypes), cycle = turn / x_count, step = turn % x_count;
     generator g = {hash_text(scheme) + (uint64_t)turn};
     trial t = {.scheme = scheme,
                .x_dtype = x_dtypes[step],
@@ -122,6 +130,11 @@ static nmm_status allowed_configs(const cover *c, const trial *t, config_list *l
     TRY(parse_rounding_k(t->scheme, 4096, k, &wanted.format));
     wanted.format.scale_dtype = t->scale_dtype;
     wanted.format.experts = t->experts;
+    layout l;
+    TRY(format_layout(&wanted.format, &l));
+    list->count = 0;
+    bool is_asked_for = c->options->schemes && c->options->flags & QUANTIZE_X_FLAGS;
+    if (t->flags & QUANTIZE_X_FLAGS && against_quantize_x(&l) && !is_asked_for) return NMM_OK;
     TRY(list_every_config(c->device, &wanted, t->flags, list));
     int kept = 0;
     for (int i = 0; i < list->count; i++)
@@ -155,7 +168,7 @@ static nmm_status cover_scheme(cover *c, const char *scheme, cover_pass pass, co
     TRY(parse_rounding_k(scheme, 1, 1, &format));
     const family *f = family_of(format.family);
     nmm_dtype x_dtypes[MAX_X_DTYPES];
-    int x_count = list_x_dtypes(f, c->options->dtype, x_dtypes);
+    int x_count = list_x_dtypes(c, f, x_dtypes);
     int repeats = c->options->all ? x_count : 1;
     int turns = pass == SOME_CONFIGS ? GPU_CONFIGS_PER_SCHEME : MAX_CONFIGS * repeats;
     for (int turn = 0; turn < turns; turn++) {
@@ -207,11 +220,33 @@ static nmm_status cover_gates(cover *c, const char *scheme, config_list *list) {
     return NMM_OK;
 }
 
+/* Two of three trials take int8, and some bring X as codes. */
+static nmm_status cover_quantize_x(cover *c, const char *scheme, config_list *list) {
+    nmm_format format;
+    TRY(parse_rounding_k(scheme, 1, 1, &format));
+    if (c->options->flags & QUANTIZE_X_FLAGS) return NMM_OK;
+    for (int i = 0; i < QUANTIZE_X_CONFIGS_PER_SCHEME; i++) {
+        trial t = vary(c, scheme, family_of(format.family), MAX_CONFIGS + c->trials->count);
+        generator g = {t.seed};
+        t.flags |= i % 3 ? NMM_QUANTIZE_X_INT8 : NMM_QUANTIZE_X_FP8;
+        if (!is_floating(t.x_dtype) || random_below(&g, 5) == 0)
+            t.x_dtype = x_codes_under(&format, t.flags);
+        if (i % 3 == 0 && random_below(&g, 2)) t.flags |= NMM_FAST_ACCUMULATION;
+        if (random_below(&g, 5) == 0) t.flags |= NMM_BATCH_INVARIANT;
+        if (random_below(&g, 5) == 0 && !(t.flags & GATE_FLAGS)) t.flags |= NMM_SILU | NMM_GATED;
+        if (random_below(&g, 4) == 0 && !t.experts && !(t.flags & operand_flags())) t.experts = 5;
+        TRY(allowed_configs(c, &t, list));
+        if (list->count) add(c, t, least_used(c, list, t.seed));
+    }
+    return NMM_OK;
+}
+
 nmm_status plan_cover(nmm_context *device, const cover_options *options, trial_list *trials) {
     const char *const *schemes = options->schemes ? options->schemes : default_schemes;
     int count = options->schemes ? options->scheme_count : COUNT_OF(default_schemes);
     size_t most = (size_t)count * (MAX_CONFIGS * MAX_X_DTYPES + INVARIANT_CONFIGS_PER_SCHEME +
-                                   STACK_CONFIGS_PER_SCHEME + GATE_CONFIGS_PER_SCHEME + 1);
+                                   STACK_CONFIGS_PER_SCHEME + GATE_CONFIGS_PER_SCHEME +
+                                   QUANTIZE_X_CONFIGS_PER_SCHEME + 1);
     *trials = (trial_list){.items = temporary(most, sizeof(trial))};
     cover *c = temporary(1, sizeof *c);
     c->device = device;
@@ -226,6 +261,7 @@ nmm_status plan_cover(nmm_context *device, const cover_options *options, trial_l
         TRY(cover_scheme(c, schemes[i], UNUSED_CONFIGS, list));
     for (int i = 0; i < count; i++) TRY(cover_other_lists(c, schemes[i], list));
     for (int i = 0; i < count; i++) TRY(cover_gates(c, schemes[i], list));
+    for (int i = 0; i < count; i++) TRY(cover_quantize_x(c, schemes[i], list));
     bool weights = options->config ? !strcmp(options->config, WEIGHT_TRIALS) : !options->experts;
     if (!weights && !trials->count)
         return REFUSE("no config of these schemes matches \"%s\" on this device", options->config);

@@ -4,6 +4,7 @@
 
 #include "base/random.h"
 #include "support/temporary.h"
+#include "verify/factors.h"
 
 static int64_t *sample_indices(int64_t size, int64_t count) {
     generator g = {(uint64_t)size};
@@ -16,54 +17,22 @@ static int64_t *sample_indices(int64_t size, int64_t count) {
     return indices;
 }
 
-/* The type in which a device multiplies floating-point activations. */
-static nmm_dtype multiplied_type(const ref_product *p) {
-    if (!p->on_gpu || p->weight->x_codes) return NMM_F32;
-    return p->x.dtype == NMM_F32 ? NMM_BF16 : p->x.dtype;
-}
-
 static double product_roundoff(const ref_product *p) {
     if (!p->on_gpu || p->weight->x_codes != NMM_E4M3) return unit_roundoff(multiplied_type(p));
     /* The tensor core keeps 13 bits of its sum, which normally leaves it every 128 of K. */
     return 0x1p-13 * (p->fast_accumulation ? ceil((double)p->x.cols / 128) : 1);
 }
 
-/* One row of X or of W. An integer scheme keeps its scale apart from its values. */
-typedef struct factor {
-    double *values;
-    float scale;
-} factor;
-
-static factor x_factor(const ref_product *p, int64_t row, float *values) {
-    const ref_weight *w = p->weight;
-    int64_t k = w->format.k, span = w->x_scale_span;
-    float *scales = temporary((size_t)(k / span + 1), sizeof *scales);
-    if (is_floating(p->x.dtype)) {
-        ref_change_basis(w, ROW_OF_X, &p->x, row, values);
-        if (w->x_codes) ref_quantize_activations(w, values, scales);
-    } else {
-        for (int64_t col = 0; col < k; col++) values[col] = get_element(&p->x, row, col);
-        for (int64_t i = 0; i * span < k; i++)
-            scales[i] = get_element(&p->by_role[NMM_X_SCALES], row, i);
+/* What the weights' slack can add to a sum. Adds the squares of its terms to `squares`. */
+static double slack_in_sum(factor x, factor w, int64_t k, double *squares) {
+    double sum = 0, own_squares = 0;
+    for (int64_t col = 0; w.slack && col < k; col++) {
+        double term = fabs(x.values[col]) * w.slack[col];
+        sum += term, own_squares += term * term;
     }
-    factor f = {temporary((size_t)k, sizeof(double)), scales[0]};
-    for (int64_t col = 0; col < k; col++) {
-        if (!w->x_codes) f.values[col] = nearest_in(multiplied_type(p), values[col]);
-        else f.values[col] = values[col] * (ref_is_integer(w) ? 1.0 : scales[col / span]);
-    }
-    return f;
-}
-
-static void read_w_factor(const ref_product *p, int64_t row, float *values, factor *f) {
-    const ref_weight *w = p->weight;
-    const nmm_array *row_scales = &p->by_role[NMM_ROW_SCALES];
-    ref_code_values(w, row, values);
-    for (int64_t start = 0; start < w->format.k; start += w->scale_cols) {
-        f->scale = row_scales->data ? get_element(row_scales, 0, row) : ref_scale(w, row, start);
-        double scale = ref_is_integer(w) ? 1.0 : (double)f->scale * ref_row_scale(w, row);
-        for (int64_t col = start; col < start + w->scale_cols && col < w->format.k; col++)
-            f->values[col] = values[col] * scale;
-    }
+    if (isnan(sum)) return 0;
+    *squares += own_squares;
+    return sum;
 }
 
 static double dot(const double *x, const double *w, int64_t k, double *magnitude) {
@@ -148,9 +117,13 @@ expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most
     factor *xs = temporary((size_t)e.row_count, sizeof *xs);
     int halves = p->gate_flags & NMM_GATED ? 2 : 1;
     factor ws[2] = {{0}};
-    for (int h = 0; h < halves; h++) ws[h].values = temporary((size_t)k, sizeof(double));
+    bool has_slack = !p->exact && (w->by_quantize_x || w->has_offsets);
+    for (int h = 0; h < halves; h++) {
+        ws[h].values = temporary((size_t)k, sizeof(double));
+        if (has_slack) ws[h].slack = temporary((size_t)k, sizeof(double));
+    }
     for (int64_t i = 0; i < e.row_count; i++) xs[i] = x_factor(p, e.rows[i] % p->x.rows, values);
-    double sum_squares = 0, rounding_squares = 0;
+    double sum_squares = 0, rounding_squares = 0, slack_squares = 0;
     for (int64_t j = 0; j < e.col_count; j++) {
         for (int h = 0; h < halves; h++)
             read_w_factor(p, (e.cols[j] + h * p->n) % w->format.n, values, &ws[h]);
@@ -160,6 +133,7 @@ expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most
                 double magnitude, sum = dot(xs[i].values, ws[h].values, k, &magnitude);
                 parts[h] = linear_estimate(p, sum, magnitude, xs[i], ws[h],
                                            addend(p, NMM_BIAS, 0, e.cols[j] + h * p->n));
+                parts[h].bound += slack_in_sum(xs[i], ws[h], k, &slack_squares);
                 if (parts[h].bound > 0) sum_squares += sum * sum;
             }
             estimate y =
@@ -187,7 +161,7 @@ expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most
      * truncates each term against the largest, which costs twice what rounding does. */
     double relative =
         (w->x_codes == NMM_E4M3 ? 4 : 2) * product_roundoff(p) + sqrt((double)k) * 0x1p-24;
-    e.norm_tolerance = relative * sqrt(sum_squares) + sqrt(rounding_squares);
+    e.norm_tolerance = relative * sqrt(sum_squares) + sqrt(rounding_squares) + sqrt(slack_squares);
     if (k < 32 || outputs < 128 || p->gate_flags) e.norm_tolerance = INFINITY;
     return e;
 }

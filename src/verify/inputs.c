@@ -89,6 +89,19 @@ static float typical_x_scale(nmm_dtype x_codes) {
     return x_codes == NMM_E4M3 ? 0x1p-8F : x_codes == NMM_I8 ? 0x1p-7F : 0x1p-3F;
 }
 
+/* Bytes of either sign, and some zeros. Small integers keep every weight within bf16's bits. */
+static void fill_two_levels(generator *g, const ref_weight *w, float typical, value_style style) {
+    bool small = style == SMALL_INTEGERS;
+    fill_integers(g, &w->plain.scales, small ? -1 : 0, small ? 3 : 256);
+    if (w->has_offsets) fill_integers(g, &w->plain.zeros, small ? -2 : 0, small ? 5 : 256);
+    const nmm_array *factors = &w->plain.super_scales;
+    for (int64_t row = 0; row < factors->rows; row++)
+        for (int64_t col = 0; col < factors->cols; col++) {
+            float size = (w->has_offsets && col % 2 ? 1 : typical) / 128;
+            set_element(factors, row, col, random_scale(g, size, style));
+        }
+}
+
 ref_weight random_weight(generator *g, const nmm_format *format, value_style style) {
     ref_weight w = ref_new_weight(format);
     int levels = 1 << w.bits;
@@ -103,6 +116,8 @@ ref_weight random_weight(generator *g, const nmm_format *format, value_style sty
             ref_set_scale(&w, band, group, random_scale(g, typical, style));
     fill_scales(g, &w.plain.row_scales, 1, style);
     if (format->has_zeros) fill_integers(g, &w.plain.zeros, 0, levels);
+    if (w.plain.super_scales.data) fill_two_levels(g, &w, typical, style);
+    else if (w.has_offsets) fill_scales(g, &w.plain.zeros, 1, style);
     if (w.plain.table.data) fill_table(g, &w, style);
     if (format->has_perm) shuffle(g, w.plain.perm.data, format->k);
     for (int64_t col = 0; col < format->k && format->has_smoothing; col++)
@@ -124,11 +139,17 @@ void spread_ranges(generator *g, const ref_weight *w, nmm_dtype y_dtype) {
         for (int64_t row = 0; row < w->plain.table.rows; row++)
             multiply_row(&w->plain.table, row, of_table);
     }
-    bool narrow = w->format.scale_dtype == NMM_F16;
+    bool two_levels = w->plain.super_scales.data;
+    bool narrow = two_levels || w->format.scale_dtype == NMM_F16;
     int least = narrow ? -18 : -60, most = narrow ? 14 : 60;
     if (y_dtype == NMM_F16) most = (int)smaller(most, -of_table);
     for (int64_t row = 0; row < w->plain.scales.rows; row++) {
         int exponent = least + (most - least) * (int)random_below(g, levels) / (levels - 1);
+        if (two_levels) {
+            multiply_row(&w->plain.super_scales, row, exponent);
+            continue;
+        }
+        if (w->has_offsets) multiply_row(&w->plain.zeros, row, exponent);
         bool by_row = w->plain.row_scales.data; /* and then the others go through all of e4m3 */
         if (by_row) multiply_row(&w->plain.row_scales, row, exponent - 10);
         for (int64_t group = 0; group < w->plain.scales.cols; group++) {
@@ -136,6 +157,18 @@ void spread_ranges(generator *g, const ref_weight *w, nmm_dtype y_dtype) {
             ref_set_scale(w, row, group, ldexpf(ref_scale_at(w, row, group), own));
         }
     }
+}
+
+void vary_group_scales(generator *g, const ref_weight *w) {
+    static const float factors[] = {1, 1, -1, 0, 0x1p-10F, -0x1p-10F};
+    bool are_bytes = w->format.scale_dtype == NMM_U8; /* FP4's, which have no sign */
+    for (int64_t row = 0; row < w->plain.scales.rows && !w->plain.super_scales.data; row++)
+        for (int64_t group = 0; group < w->plain.scales.cols; group++) {
+            float factor = factors[random_below(g, COUNT_OF(factors))];
+            if (are_bytes) factor = fabsf(factor);
+            if (factor != 0 || w->plain.scales.cols > 1)
+                ref_set_scale(w, row, group, factor * ref_scale_at(w, row, group));
+        }
 }
 
 ref_product new_product(const ref_weight *w, const problem *checked, bool on_gpu) {

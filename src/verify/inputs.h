@@ -10,7 +10,8 @@ typedef enum value_style {
     ANY_VALUES,
     SMALL_INTEGERS, /* with powers of two as scales */
     IDENTITY_X,     /* with scales and tables that fp16 and bf16 both hold */
-    FAR_RANGES      /* any values, which spread_ranges() then moves */
+    FAR_RANGES,     /* any values, which spread_ranges() then moves */
+    UNEVEN_SCALES   /* any values, which vary_group_scales() then moves */
 } value_style;
 
 /* Whether the library brings the table, so that callers do not. */
@@ -24,6 +25,8 @@ ref_weight random_weight(generator *g, const nmm_format *format, value_style sty
 /* Gives each row of W a size of its own, from tiny to huge, and a caller's table one too. Products
  * stay inside the range of `y_dtype`. */
 void spread_ranges(generator *g, const ref_weight *w, nmm_dtype y_dtype);
+/* Makes some of a row's scales a thousand times smaller, some negative, and some zero. */
+void vary_group_scales(generator *g, const ref_weight *w);
 /* With no operand yet. */
 ref_product new_product(const ref_weight *w, const problem *checked, bool on_gpu);
 /* Sets p->x. For codes it sets their scales too, in the dtype that it already has, or in fp32. */

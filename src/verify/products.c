@@ -5,7 +5,8 @@
 
 static void describe(const trial *t, const product_case *c, const problem *p,
                      char label[LABEL_BYTES]) {
-    static const char *const styles[] = {"", ", small integers", ", identity x", ", far ranges"};
+    static const char *const styles[] = {"", ", small integers", ", identity x", ", far ranges",
+                                         ", uneven scales"};
     text words = text_in(label, LABEL_BYTES);
     append(&words, "%s %s " SHAPE_FORMAT ": x %s %s, y %s %s, scales %s, others %s", t->scheme,
            t->config.name, SHAPE_PARTS(c->shape), dtype_name(t->x_dtype),
@@ -38,7 +39,8 @@ static void make_rows_odd(generator *g, const ref_product *p) {
 
 static bool nothing_rounds(const ref_product *p, value_style style) {
     const nmm_format *format = &p->weight->format;
-    if (style != SMALL_INTEGERS) return style == IDENTITY_X;
+    if (p->weight->by_quantize_x) return false;
+    if (style != SMALL_INTEGERS) return style == IDENTITY_X && !p->weight->is_gguf;
     if (has_fixed_table(format) && p->weight->kind != CODES_E2M1) return false;
     if (!is_floating(p->x.dtype)) return true;
     return !format->hadamard && !format->has_smoothing &&

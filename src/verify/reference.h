@@ -19,18 +19,28 @@ typedef struct ref_weight {
     int bits;
     code_kind kind;
     nmm_dtype x_codes;              /* none if activations stay floating point */
+    bool by_quantize_x;             /* a product asked for x_codes */
+    bool is_gguf, has_offsets;      /* one of GGUF's own types; whose `zeros` are offsets */
     int64_t scale_rows, scale_cols; /* the rectangle of W under one scale */
     int64_t x_scale_span;           /* the columns of X under one scale */
 } ref_weight;
 
 /* A weight of zeros, with every member that the format has, in temporary memory. */
 ref_weight ref_new_weight(const nmm_format *format);
+/* Takes on what a product's flags say of X. */
+void ref_follow_flags(ref_weight *w, uint32_t flags);
 /* Whether sums are formed in int32 and scaled once. */
 bool ref_is_integer(const ref_weight *w);
 
+int ref_zero_point(const ref_weight *w, int64_t row, int64_t col);
+float ref_e2m1_value(int code);
 /* Writes value(code) - zero for each column of a row. */
 void ref_code_values(const ref_weight *w, int64_t row, float *values);
+/* The largest magnitude that any code could have there. */
+float ref_largest_value(const ref_weight *w, int64_t row, int64_t col);
+/* With their super-scales. W = value * scale - offset. */
 float ref_scale(const ref_weight *w, int64_t row, int64_t col);
+float ref_offset(const ref_weight *w, int64_t row, int64_t col);
 /* The second factor of nvfp4; 1 for the others. */
 float ref_row_scale(const ref_weight *w, int64_t row);
 /* These take a place in `scales`. The scale is rounded to nearest; an e8m0 one down. */

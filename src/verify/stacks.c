@@ -13,6 +13,8 @@ const ref_weight *random_weights(generator *g, const problem *p, value_style sty
         weights[e] =
             e < DISTINCT_WEIGHTS ? random_weight(g, &one, style) : weights[e - DISTINCT_WEIGHTS];
         if (e < DISTINCT_WEIGHTS && style == FAR_RANGES) spread_ranges(g, &weights[e], p->y_dtype);
+        if (e < DISTINCT_WEIGHTS && style == UNEVEN_SCALES) vary_group_scales(g, &weights[e]);
+        ref_follow_flags(&weights[e], p->operation.flags);
     }
     return weights;
 }

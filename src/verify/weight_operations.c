@@ -46,6 +46,7 @@ static nmm_plain each_member(weight_test *t, const nmm_plain *host,
                        .x_scale = place(t, &host->x_scale),
                        .row_scales = place(t, &host->row_scales),
                        .smoothing = place(t, &host->smoothing),
+                       .super_scales = place(t, &host->super_scales),
                        .byte_codes = host->byte_codes};
 }
 
@@ -64,6 +65,7 @@ static nmm_status expect_unpacks_to(weight_test *t, const nmm_weight *weight,
                    {"perm", &got.perm, &expected->perm},
                    {"x_scale", &got.x_scale, &expected->x_scale},
                    {"smoothing", &got.smoothing, &expected->smoothing},
+                   {"super_scales", &got.super_scales, &expected->super_scales},
                    {"row_scales", &got.row_scales, &expected->row_scales}};
     for (int i = 0; i < COUNT_OF(members); i++) {
         char what[NMM_NAME_BYTES];
@@ -207,6 +209,7 @@ static nmm_status test_concat(weight_test *t) {
         part.format.n = cuts[i + 1] - cuts[i];
         keep_rows(&part.plain.codes, cuts[i], cuts[i + 1]);
         keep_rows(&part.plain.row_scales, cuts[i], cuts[i + 1]);
+        keep_rows(&part.plain.super_scales, cuts[i], cuts[i + 1]);
         keep_rows(&part.plain.zeros, cuts[i], cuts[i + 1]);
         keep_rows(&part.plain.scales, cuts[i] / band, ceil_div(cuts[i + 1], band));
         nmm_array packed;
@@ -234,18 +237,19 @@ static nmm_array awkward_dense(generator *g, nmm_dtype dtype, int64_t n, int64_t
 }
 
 static nmm_status test_each(weight_test *t, bool search) {
-    ref_quantize(&t->w, &t->dense);
+    bool quantizes = !t->w.is_gguf;
+    if (quantizes) ref_quantize(&t->w, &t->dense);
     TRY(pack_on_host(t->fixture, &t->w, &t->packed));
     nmm_array placed = place_input(t->fixture, &t->packed, CONTIGUOUS);
     t->placed = weight_at(&t->w.format, &placed);
     TRY(test_round_trip(t, true));
     TRY(test_round_trip(t, false));
-    TRY(test_quantize(t));
+    if (quantizes) TRY(test_quantize(t));
     TRY(test_dequantize(t));
     if (t->w.x_codes) TRY(test_activations(t, t->w.x_codes));
     if (t->w.x_codes == NMM_I4) TRY(test_activations(t, NMM_I8));
     TRY(test_concat(t));
-    return search ? test_search(t) : NMM_OK;
+    return search && quantizes ? test_search(t) : NMM_OK;
 }
 
 nmm_status test_weight_operations(test_fixture *f, const trial *t, int index,

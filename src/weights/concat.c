@@ -64,6 +64,7 @@ static nmm_status concat(scratch *s, const nmm_weight *parts, int64_t count,
         unpack.scales = from_row(pack.scales, scale_row(&l, row));
         unpack.zeros = from_row(pack.zeros, row);
         unpack.row_scales = from_row(pack.row_scales, row);
+        unpack.super_scales = from_row(pack.super_scales, row);
         TRY(run_job(s, &unpack));
     }
     TRY(run_job(s, &pack));

@@ -1,4 +1,6 @@
 /* Between the plain layout and the packed one. */
+#include <stdio.h>
+
 #include "core/check.h"
 #include "core/context.h"
 #include "format/format.h"
@@ -16,7 +18,10 @@ static nmm_status take_members(nmm_context *context, const nmm_plain *plain, nmm
     TRY(check_member(context, "zeros", &plain->zeros, &shapes.zeros, output, &job->zeros));
     TRY(check_member(context, "row_scales", &plain->row_scales, &shapes.row_scales, output,
                      &job->row_scales));
+    TRY(check_member(context, "super_scales", &plain->super_scales, &shapes.super_scales, output,
+                     &job->super_scales));
     view packed = packed_view(job->packed, &job->layout);
+    TRY(check_apart("super_scales", &job->super_scales, "weight", &packed));
     TRY(check_apart("row_scales", &job->row_scales, "weight", &packed));
     TRY(check_apart("codes", &job->codes, "weight", &packed));
     TRY(check_apart("scales", &job->scales, "weight", &packed));
@@ -25,9 +30,9 @@ static nmm_status take_members(nmm_context *context, const nmm_plain *plain, nmm
 
 static nmm_status check_values(scratch *s, const weight_job *job) {
     const layout *l = &job->layout;
-    const char *too_large = l->bits == 2   ? "at 2 bits it must be below 4"
-                            : l->bits == 3 ? "at 3 bits it must be below 8"
-                                           : "at 4 bits it must be below 16";
+    char too_large[NMM_NAME_BYTES];
+    (void)snprintf(too_large, sizeof too_large, "at %d bits it must be below %d", l->bits,
+                   1 << l->bits);
     if (l->values == VALUES_E4M3)
         TRY(check_bytes_below(s, "codes", &job->codes, 0x7F, 0x7F, "that is NaN in e4m3"));
     if (l->bits < 8 && job->byte_codes)
@@ -35,6 +40,8 @@ static nmm_status check_values(scratch *s, const weight_job *job) {
     if (l->bits < 8 && l->has_zeros)
         TRY(check_bytes_below(s, "zeros", &job->zeros, 0xFF, 1 << l->bits, too_large));
     if (has_two_scales(l)) TRY(check_finite(s, "row_scales", &job->row_scales));
+    if (l->super_scales) return check_finite(s, "super_scales", &job->super_scales);
+    if (l->has_offsets) TRY(check_scales(s, l, "zeros", &job->zeros));
     return check_scales(s, l, "scales", &job->scales);
 }
 
@@ -117,6 +124,7 @@ nmm_status nmm_unpack(nmm_context *context, const nmm_weight *weight, const nmm_
         if (to[i].data) TRY(copy_view(context, &to[i], &from, stream));
     }
     scratch s = {.context = context, .stream = stream};
-    bool wanted = job.codes.data || job.scales.data || job.zeros.data || job.row_scales.data;
+    bool wanted = job.codes.data || job.scales.data || job.zeros.data || job.row_scales.data ||
+                  job.super_scales.data;
     return wanted ? run_job(&s, &job) : NMM_OK;
 }

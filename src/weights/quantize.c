@@ -68,6 +68,7 @@ nmm_status read_quantizer(scratch *s, const nmm_format *format, const layout *l,
     static const nmm_quantize_options defaults;
     if (!options) options = &defaults;
     CHECK_RESERVED("options", options);
+    TRY(check_quantizer(format, l));
     *q = (quantizer){.search = options->search != 0, .to_basis.hadamard = format->hadamard};
     array_rule rule = {"dense", FLOAT_DTYPES, .rows = l->n, .cols = l->k};
     TRY(check_array(s->context, dense, rule, &q->dense));

@@ -18,6 +18,7 @@ nmm_status nmm_round_columns(nmm_context *context, const nmm_weight *weight,
     CHECK_RESERVED("rounding", rounding);
     layout l;
     TRY(check_weight(context, "weight", weight, &l));
+    TRY(check_quantizer(&weight->format, &l));
     int64_t count = rounding->targets.cols;
     if (count < 1 || count > l.k)
         return REFUSE("targets: it has %" PRId64 " columns; it must have from 1 to K", count);

@@ -88,6 +88,12 @@ nmm_status read_trailer(scratch *s, const nmm_format *format, const layout *l,
     return t->perm ? check_perm(s, t->perm, l->k) : NMM_OK;
 }
 
+nmm_status check_quantizer(const nmm_format *format, const layout *l) {
+    if (has_quantizer(l)) return NMM_OK;
+    return REFUSE("scheme: %s holds GGUF's codes, and has no quantizer; w4a16-g32-zp is like it",
+                  family_of(format->family)->name);
+}
+
 weight_job whole_weight_job(weight_task task, const layout *l, void *packed) {
     return (weight_job){.task = task, .layout = *l, .packed = packed, .rows = l->n, .team = 1};
 }
@@ -99,7 +105,10 @@ nmm_status run_job(const scratch *s, const weight_job *job) {
 nmm_status borrow_scales(scratch *s, weight_job *job) {
     const layout *l = &job->layout;
     if (has_two_scales(l)) TRY(scratch_view(s, NMM_F32, l->n, 1, &job->row_scales));
-    TRY(scratch_view(s, has_byte_scales(l) ? NMM_U8 : l->scale_dtype, ceil_div(l->n, l->scale_rows),
-                     l->groups, &job->scales));
+    if (l->super_scales)
+        TRY(scratch_view(s, NMM_F16, l->n, l->col_blocks * l->super_scales, &job->super_scales));
+    int dtype = has_byte_scales(l) ? NMM_U8 : l->scale_dtype;
+    TRY(scratch_view(s, dtype, ceil_div(l->n, l->scale_rows), l->groups, &job->scales));
+    if (l->has_offsets) return scratch_view(s, dtype, l->n, l->groups, &job->zeros);
     return l->has_zeros ? scratch_view(s, NMM_U8, l->n, l->groups, &job->zeros) : NMM_OK;
 }

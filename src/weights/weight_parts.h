@@ -24,6 +24,7 @@ nmm_status read_trailer(scratch *s, const nmm_format *format, const layout *l,
                         const nmm_plain *given, trailer *t);
 
 /* A job over all the rows of a weight. */
+nmm_status check_quantizer(const nmm_format *format, const layout *l);
 weight_job whole_weight_job(weight_task task, const layout *l, void *packed);
 nmm_status run_job(const scratch *s, const weight_job *job);
 /* Gives the job scratch memory for plain scales and zeros. */

@@ -10,6 +10,7 @@ from nibblemm._launch import launch_with_workspace, multiply
 from nibblemm._place import Operand
 from nibblemm._places import tensor_places
 from nibblemm._product import RULES, Product
+from nibblemm._quantize_x import flags_at
 from nibblemm._torch.places import TORCH_DTYPES
 
 _FLOAT_IDS = {TORCH_DTYPES[dtype]: dtype for dtype in FLOATS}
@@ -35,6 +36,8 @@ def multiply_tensors(product: Product) -> Tensor:
     ):
         return multiply(product)
     m = x.numel() // k
+    if flags:
+        flags = flags_at(fmt, flags, m)
     listed: list[tuple[int, Operand | None]] = []
     for name, other in operands.items() if operands else ():
         if other is None:

@@ -7,6 +7,8 @@ from nibblemm import _plain
 from nibblemm._format import SCALE_BLOCK
 from nibblemm._weight import Weight
 
+_SUPER_BLOCK = 128
+
 
 def byte_members(w: Weight) -> dict[str, Tensor]:
     return _plain.unpack(w._format, w._packed, byte_codes=True)
@@ -24,7 +26,7 @@ def take_rows(w: Weight, rows: Tensor) -> Weight:
         raise ValueError(f"its rows are cut inside a block of scales of {block}")
     plain = byte_members(w)
     plain["codes"] = plain["codes"][rows]
-    for name in plain.keys() & {"scales", "zeros", "row_scales"}:
+    for name in plain.keys() & {"scales", "zeros", "row_scales", "super_scales"}:
         plain[name] = plain[name][scale_rows]
     return Weight.from_codes(scheme=w.scheme, **plain)
 
@@ -46,11 +48,14 @@ def take_columns(w: Weight, rank: int, ranks: int) -> tuple[Weight, Tensor | Non
     fmt = w._format
     group = fmt.group
     units = {"a group": group, "a Hadamard block": fmt.hadamard, "a pair": 2 * ("x2" in fmt.scheme)}
+    units["a super-block"] = _SUPER_BLOCK * ("super_scales" in fmt.members)
     part = share("K", fmt.k, rank, ranks, units)
     plain = byte_members(w)
     plain["codes"] = plain["codes"][:, part]
     for name in plain.keys() & {"scales", "zeros"} if group else ():
         plain[name] = plain[name][:, part.start // group : -(-part.stop // group)]
+    if "super_scales" in plain:
+        plain["super_scales"] = plain["super_scales"].chunk(ranks, 1)[rank]
     plain |= {name: plain[name][part] for name in plain.keys() & {"smoothing"}}
     gathered = None
     if (perm := plain.pop("perm", None)) is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nibblemm._experts import moe
+from nibblemm._experts import mix
 from nibblemm.torch._dense import dense_class, is_llama4_experts, layout_of, stack_names
 from nibblemm.torch._gates import formula_of, gate_options
 from nibblemm.torch._holder import Holder
@@ -42,6 +42,8 @@ class Experts(Extension, Holder):
     """While a stack is dense, or needs a gradient, the model's own code runs on their values."""
 
     _first_layout: Layout
+    input_flags = 0
+    """See `quantize_inputs`."""
 
     def _note_stacks(self) -> None:
         self._weight_names = stack_names(self)
@@ -59,7 +61,8 @@ class Experts(Extension, Holder):
             options["gate_up_bias"] = self._first_layout.separated(bias, -1)
             options["down_bias"] = getattr(self, f"{second}_bias")
         stacks = getattr(self, first), getattr(self, second)
-        y = moe(autocast(x), *stacks, ids, weights, weights_on_input=on_input, **options)
+        options |= {"weights_on_input": on_input, "flags": self.input_flags}
+        y = mix(autocast(x), *stacks, ids, weights, **options)
         return y.to(x.dtype)
 
     def _each(self, rows: Tensor, ids: Tensor) -> Tensor:
@@ -137,5 +140,5 @@ def extend(experts: Any, parent: Any) -> None:
 def retract(module: Extension) -> None:
     """Gives a module its own class back."""
     _change_class(module, dense_class(module))
-    for name in ("_weight_names", "_first_layout"):
+    for name in ("_weight_names", "_first_layout", "input_flags"):
         vars(module).pop(name, None)

@@ -42,6 +42,8 @@ class Linear(Holder, nn.Linear):
     """See `fuse`."""
     follows_norm = False
     """Whether `fuse` found that its input is a norm's result."""
+    input_flags = 0
+    """See `quantize_inputs`."""
     replaces_conv1d = False
     """Whether the dense layer in its place holds its weight as [K, N]."""
     _is_hf_initialized = True
@@ -108,7 +110,7 @@ class Linear(Holder, nn.Linear):
 
     def _flags(self, x: Tensor) -> int:
         """Of any product that this layer runs on `x`, fused or not."""
-        return OVERLAP if self.overlap else 0
+        return self.input_flags | OVERLAP if self.overlap else self.input_flags
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return product(x, self._parameter("weight"), bias, self.kernel_config, self._flags(x))

@@ -34,8 +34,8 @@ typedef struct side_array {
 /* What the scheduler gives a tile of its weight. */
 typedef struct weight_pointers {
     const uint8_t *blocks;
-    const uint8_t *row_scales;          /* if it has one a row */
-    const uint8_t *max_scale_exponents; /* if it has them: see portable/layout.h */
+    const uint8_t *row_scales; /* if it has one a row */
+    const uint8_t *max_scales; /* if it has them: see portable/layout.h */
     const float *table;
 } weight_pointers;
 
@@ -71,6 +71,7 @@ PORTABLE bool in_whole_swizzle_tiles(const view *x) { return (int)x->cols % SWIZ
 #define CODES_PLAIN 0
 #define CODES_FOR_INT4_MMA 1 /* as weights in ORDER_BYTES: byte j of 16 holds columns j, j + 16 */
 #define CODES_FOR_F16_MMA 2  /* e4m3 widened to fp16, in the order that such weights decode to */
+#define CODES_FOR_FOLDING 3  /* of each 16 columns, the pairs of the two octets come by turns */
 
 #define MAX_ROW_THREADS 1024
 #define WARP_COLS 256 /* an octet for each lane */

@@ -26,22 +26,30 @@ REQUIRE(ARCH >= 80);
 /* W's format, from portable/layout.h.
  *   BITS             of a code
  *   VALUES           what a code stands for: one of VALUES_*
+ *   ORDER            of the codes in a cell: one of ORDER_*
  *   HAS_ZEROS        each scale has a stored zero point
+ *   HAS_OFFSETS      each has a real-valued offset, in that place
+ *   SUPER_SCALES     factors in a row of a block: of its int8 scales, and then of its offsets
  *   W_SCALE_DTYPE    of its scales; under e4m3 ones, each row also has one in fp32
  *   W_SCALE_ROWS     rows of W that share a scale
  *   BLOCK_GROUPS     scales along a row of a block; 0 if a whole row of W has one
  *   SCALES_IN_BLOCK  the offset of a block's scales
  *   ZEROS_IN_BLOCK   that of its zero points
+ *   SUPERS_IN_BLOCK  that of its super-scales
  *   BLOCK_BYTES      its size
  *   TABLE_BY_EXPERT  it is a stack, whose experts may differ in their tables */
-REQUIRE(BITS == 2 || BITS == 3 || BITS == 4 || BITS == 8);
+REQUIRE((BITS >= 2 && BITS <= 6) || BITS == 8);
+REQUIRE(ORDER >= ORDER_BYTES && ORDER <= ORDER_PAIRS);
 REQUIRE(VALUES >= VALUES_UNIFORM && VALUES <= VALUES_PAIRS);
-REQUIRE(IS_FLAG(HAS_ZEROS) && (!HAS_ZEROS || VALUES == VALUES_UNIFORM));
-REQUIRE(IS_FLOAT(W_SCALE_DTYPE) || (VALUES == VALUES_TABLE && BLOCK_GROUPS % 4 == 0));
+REQUIRE(IS_FLAG(HAS_ZEROS + HAS_OFFSETS) &&
+        (!(HAS_ZEROS + HAS_OFFSETS) || VALUES == VALUES_UNIFORM));
+REQUIRE(SUPER_SCALES == (W_SCALE_DTYPE == DTYPE_I8 ? 1 + HAS_OFFSETS : 0));
+REQUIRE(IS_FLOAT(W_SCALE_DTYPE) || BLOCK_GROUPS % 4 == 0);
 REQUIRE(W_SCALE_ROWS == 1 || W_SCALE_ROWS == SCALE_BLOCK);
 REQUIRE(BLOCK_GROUPS == 0 || 2 * BLOCK_CHUNKS % (BLOCK_GROUPS ? BLOCK_GROUPS : 1) == 0);
 REQUIRE(SCALES_IN_BLOCK == BITS * CELL_STRIDE && SCALES_IN_BLOCK <= ZEROS_IN_BLOCK);
-REQUIRE(ZEROS_IN_BLOCK <= BLOCK_BYTES && BLOCK_BYTES % 16 == 0); /* as a bulk copy needs */
+REQUIRE(ZEROS_IN_BLOCK <= SUPERS_IN_BLOCK);
+REQUIRE(SUPERS_IN_BLOCK <= BLOCK_BYTES && BLOCK_BYTES % 16 == 0); /* as a bulk copy needs */
 REQUIRE(IS_FLAG(TABLE_BY_EXPERT) && (!TABLE_BY_EXPERT || VALUES >= VALUES_TABLE));
 
 /* The arithmetic.
@@ -51,14 +59,17 @@ REQUIRE(IS_FLAG(TABLE_BY_EXPERT) && (!TABLE_BY_EXPERT || VALUES >= VALUES_TABLE)
  *   W_SCALE_IN_EPILOGUE  W has a scale a row, which multiplies the total
  *   W_SCALE_IN_OPERAND   a group's scale multiplies its decoded values, before the MMA
  *   W_SCALE_IN_SUM       a group's scale multiplies the MMA's sum over that group
+ *   FOLDS                W is decoded and scaled in fp16, and then rounded to the MMA's 8 bits
  *   X_SCALE_IN_EPILOGUE  X is codes with a scale a row, which multiplies the total
  *   X_SCALE_IN_SUM       X is codes with a scale for each block of K, which a feeder brings */
 REQUIRE((MMA_IS_16_BIT || MMA_IS_INTEGER || MMA_DTYPE == DTYPE_E4M3) && IS_FLOAT(Y_DTYPE));
 REQUIRE(W_SCALE_IN_OPERAND + W_SCALE_IN_SUM == (BLOCK_GROUPS > 0));
 REQUIRE(W_SCALE_IN_EPILOGUE == (BLOCK_GROUPS == 0 || SCALES_ARE_E4M3));
-REQUIRE(BLOCK_GROUPS <= BLOCK_CHUNKS || (W_SCALE_IN_OPERAND && VALUES == VALUES_TABLE));
+REQUIRE((BLOCK_GROUPS <= BLOCK_CHUNKS && !HAS_OFFSETS) || W_SCALE_IN_OPERAND);
 REQUIRE(X_SCALE_IN_EPILOGUE + X_SCALE_IN_SUM <= 1 && (QUANTIZES_X || MMA_IS_16_BIT));
-REQUIRE(!W_SCALE_IN_OPERAND || !QUANTIZES_X);
+REQUIRE(!W_SCALE_IN_OPERAND || !QUANTIZES_X || FOLDS);
+REQUIRE(MMA_DTYPE != DTYPE_E4M3 || ARCH >= 89);
+REQUIRE(!FOLDS || (X_SCALE_IN_EPILOGUE && !W_SCALE_IN_SUM && HALF_STEPS == 2 && BITS < 8));
 /* sum_scaled.cuh multiplies X's scales by one of W's, for all of a warp's adjacent strips. */
 REQUIRE(!X_SCALE_IN_SUM || (W_SCALE_IN_SUM && STRIPS * BLOCK_ROWS <= W_SCALE_ROWS));
 REQUIRE(!IS_GATED || STRIPS == 2);
@@ -140,7 +151,7 @@ REQUIRE(!(SCALES_FIRST || SCALES_LAST) || (IS_FLOAT(FROM_DTYPE) && !GATHERS && !
 REQUIRE(IS_FLOAT(FROM_DTYPE) || !(X_CODES || HADAMARD || GATHERS || SCATTERS));
 REQUIRE(!SCATTERS || (IS_FLOAT(TO_DTYPE) && !X_CODES));
 REQUIRE(IS_FLAG(BLOCK_SCALES) && (!BLOCK_SCALES || X_CODES));
-REQUIRE(CODE_FORM >= CODES_PLAIN && CODE_FORM <= CODES_FOR_F16_MMA);
+REQUIRE(CODE_FORM >= CODES_PLAIN && CODE_FORM <= CODES_FOR_FOLDING);
 REQUIRE((HADAMARD & (HADAMARD - 1)) == 0);
 
 #elif defined(MOE_DTYPE) /* ======== moe.cu ======== */

@@ -15,8 +15,8 @@ INLINE decoder make_decoder(const float *table, float lift) {
     decoder d = {};
     EACH(i, PLANE_WORDS) {
         float4 four = ((const float4 *)table)[i];
-        uint32_t first = round_pair(MMA_DTYPE, four.x * lift, four.y * lift);
-        uint32_t second = round_pair(MMA_DTYPE, four.z * lift, four.w * lift);
+        uint32_t first = round_pair(DECODED_DTYPE, four.x * lift, four.y * lift);
+        uint32_t second = round_pair(DECODED_DTYPE, four.z * lift, four.w * lift);
         d.planes[0][i] = pick_bytes(first, second, 0x6420);
         d.planes[1][i] = pick_bytes(first, second, 0x7531);
     }

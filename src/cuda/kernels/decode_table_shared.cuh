@@ -18,7 +18,7 @@ INLINE decoder make_decoder(const float *table, float lift) {
     for (int byte = threadIdx.x; byte <= BYTE_MASK; byte += CONSUMER_THREADS) {
         int even = byte & CODE_MASK, odd = byte >> 4 & CODE_MASK, pair = 2 * (even << BITS | odd);
         if (VALUES == VALUES_PAIRS) even = pair, odd = pair + 1;
-        uint32_t both = round_pair(MMA_DTYPE, table[even] * lift, table[odd] * lift);
+        uint32_t both = round_pair(DECODED_DTYPE, table[even] * lift, table[odd] * lift);
         EACH(piece, 8) {
             *(uint4 *)(shared + TABLE_AT + swizzled_offset(byte, piece)) = {both, both, both, both};
         }

@@ -10,7 +10,8 @@ typedef struct requested_column {
 } requested_column;
 
 typedef struct column_terms {
-    float unlift; /* under a floating-point X: from the MMA's operands back to W's values */
+    float
+        unlift; /* under a floating-point X, or FOLDS: from the MMA's operands back to W's values */
     float scale, bias;
 } column_terms;
 
@@ -38,6 +39,7 @@ INLINE float linear_value(total sum, float x_scale, column_terms c) {
     if (!QUANTIZES_X) return fmaf(value, c.unlift, c.bias);
     /* In this order, with nothing fused, so that every back end gets the same bits. */
     if (X_SCALE_IN_EPILOGUE) value *= x_scale;
+    if (FOLDS) value *= c.unlift;
     if (W_SCALE_IN_EPILOGUE) value *= c.scale;
     return value + c.bias;
 }

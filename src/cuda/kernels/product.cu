@@ -137,7 +137,8 @@ INLINE void run_consumer(const product_arguments &p, warp_coord warp) {
     walk w = start_walk(p), after;
     tile first = tile_at(p, w);
     requested_lifts next = request_lifts(p, first, warp);
-    int lift_of_table = table_lift(first.weight.table), expert_of_table = first.expert;
+    float lift_of_table = table_lift(first.weight.table);
+    int expert_of_table = first.expert;
     decoder d = make_decoder(first.weight.table, table_factor(lift_of_table));
     lane_places lane = places_of(warp);
     cursor c = {};

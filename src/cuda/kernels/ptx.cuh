@@ -56,6 +56,15 @@ INLINE uint32_t round_pair(int dtype, float low, float high) {
     return pair;
 }
 
+/* From two fp16 values to the low two bytes. It saturates. */
+INLINE uint32_t pair_to_e4m3(uint32_t pair) {
+    uint16_t bytes = 0;
+#if ARCH >= 89
+    asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(bytes) : "r"(pair));
+#endif
+    return bytes;
+}
+
 /* The assembler makes this a part of the instruction that uses it. */
 INLINE uint32_t repeat_half(uint32_t pair, int half) {
     uint16_t halves[2];

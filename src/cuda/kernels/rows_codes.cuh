@@ -45,6 +45,16 @@ INLINE void store_for_f16_mma(const view &to, int64_t row, int col, uint2 codes)
     }
 }
 
+/* Neighbouring lanes hold the two octets, and each stores one. */
+INLINE void store_for_folding(const view &to, int64_t row, int col, uint2 codes) {
+    bool is_second = col / 8 % 2;
+    uint32_t others = __shfl_xor_sync(ALL_LANES, is_second ? codes.x : codes.y, 1);
+    uint32_t of_first = is_second ? others : codes.x, of_second = is_second ? codes.y : others;
+    if (col >= (int)to.cols) return;
+    *(uint2 *)view_address(&to, row, col) = {pick_bytes(of_first, of_second, 0x5410),
+                                             pick_bytes(of_first, of_second, 0x7632)};
+}
+
 INLINE void store_plain_codes(const view &to, int64_t row, int col, uint2 codes, bool whole) {
     uint8_t *at = view_address(&to, row, col);
     if (whole && to.dtype == DTYPE_I4) {
@@ -67,6 +77,7 @@ INLINE void store_plain_codes(const view &to, int64_t row, int col, uint2 codes,
 /* `whole` promises that the rows of `to` are whole, aligned octets. */
 INLINE void store_codes(const view &to, int64_t row, int col, uint2 codes, bool whole = false) {
     if (CODE_FORM == CODES_FOR_INT4_MMA) store_for_int4_mma(to, row, col, codes);
+    else if (CODE_FORM == CODES_FOR_FOLDING) store_for_folding(to, row, col, codes);
     else if (col >= (int)to.cols) return;
     else if (CODE_FORM == CODES_FOR_F16_MMA) store_for_f16_mma(to, row, col, codes);
     else store_plain_codes(to, row, col, codes, whole);

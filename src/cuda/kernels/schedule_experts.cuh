@@ -81,8 +81,8 @@ INLINE tile tile_at(const product_arguments &p, walk w) {
     int expert = min(w.expert, p.routing.experts - 1), m_tile = quotient(w.index, p.tiles_across);
     int64_t bytes = expert * p.routing.expert_bytes;
     expert_ends before = expert ? schedule(p)[expert - 1] : expert_ends{};
-    tile t = {{p.weight.blocks + bytes, p.weight.row_scales + bytes,
-               p.weight.max_scale_exponents + bytes, p.weight.table + bytes / 4}};
+    tile t = {{p.weight.blocks + bytes, p.weight.row_scales + bytes, p.weight.max_scales + bytes,
+               p.weight.table + bytes / 4}};
     t.expert = expert;
     t.m = before.row + (m_tile - before.m_tile) * TILE_M;
     t.end_m = schedule(p)[expert].row;

@@ -12,10 +12,10 @@ INLINE uint32_t request_float(const uint8_t *at, int dtype) {
     return bits;
 }
 
-INLINE uint32_t request_byte(const uint8_t *at) {
-    uint32_t byte;
-    asm volatile("ld.global.u8 %0, [%1];" : "=r"(byte) : "l"(at));
-    return byte;
+INLINE uint32_t request_half(const uint8_t *at) {
+    uint32_t bits;
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(at));
+    return bits;
 }
 
 INLINE uint32_t request_element(const side_array &a, uint32_t row, uint32_t col) {

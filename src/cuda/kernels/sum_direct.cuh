@@ -21,7 +21,7 @@ INLINE void finish_totals(total totals[STRIPS][STRIP_SUMS], int rows) {
 /* The low bits of an integer sum are zeros where the values were shifted up. */
 INLINE float total_value(total sum) {
 #if MMA_IS_INTEGER
-    return (float)(sum >> VALUE_SHIFT);
+    return (float)(sum >> (FOLDS ? 0 : VALUE_SHIFT));
 #else
     return sum;
 #endif

@@ -7,7 +7,7 @@
 typedef float total;
 #define BLOCK_MMA_BATCHES 1
 
-#define GROUP_STEPS (BLOCK_STEPS / (BLOCK_GROUPS ? BLOCK_GROUPS : 1))
+#define GROUP_STEPS (BLOCK_STEPS / (W_SCALE_IN_SUM ? BLOCK_GROUPS : 1))
 #define STEPS_AT_ONCE (GROUP_STEPS < HALF_STEPS ? GROUP_STEPS : HALF_STEPS)
 /* Large tiles have registers for the partials of one strip only. */
 #define STRIPS_AT_ONCE (STRIPS * TILE_M > 64 ? 1 : STRIPS)
@@ -74,5 +74,5 @@ INLINE void finish_totals(total[STRIPS][STRIP_SUMS], int) {
 }
 
 INLINE float total_value(total sum) {
-    return QUANTIZES_X ? sum * power_of_two(-(VALUE_SHIFT)) : sum;
+    return QUANTIZES_X && !FOLDS ? sum * power_of_two(-(VALUE_SHIFT)) : sum;
 }

@@ -21,7 +21,7 @@ extern "C" __global__ void reduce_split_k(const __grid_constant__ product_argume
     start_next_kernel();
     int n = blockIdx.x * blockDim.x + threadIdx.x;
     float factor =
-        unlift(table_lift(p.weight.table), scale_lift(request_max_scale_exponent(p, p.weight, n)));
+        unlift(table_lift(p.weight.table), scale_lift(request_max_scale(p, p.weight, n)));
     if (n >= p.n) return;
     column_terms column = receive_column(p, request_column(p, {p.weight}, n), factor);
     for (int m = blockIdx.y; m < p.m; m += gridDim.y) {
