@@ -19,7 +19,7 @@ void cpu_list_configs(nmm_context *context, const problem *p, config_list *list)
         int m, cols;
     } panels[] = {{MAX_PANEL_M, 2 * BLOCK_COLS},
                   {MAX_PANEL_M, BLOCK_COLS},
-                  {MAX_PANEL_M, 4 * BLOCK_COLS},
+                  {MAX_PANEL_M, MAX_PANEL_COLS},
                   {SMALL_PANEL_M, BLOCK_COLS}};
     /* Each pass decodes the weight afresh, which costs little only for integers. */
     int most_stream_m = multiplies_integers(&p->layout) ? 2 * STREAM_M : STREAM_M;
@@ -36,6 +36,7 @@ void cpu_list_configs(nmm_context *context, const problem *p, config_list *list)
     int col_bytes = kernels_of(context)->find_tile_kernels(&p->layout).panel_col_bytes;
     for (int i = 0; i < COUNT_OF(panels); i++) {
         if (panels[i].cols * col_bytes > MAX_PANEL_BYTES) continue;
+        if (p->layout.has_offsets && panels[i].cols > BLOCK_COLS) continue; /* see offsets.h */
         add_config(list, "panel",
                    (config){.tile_m = panels[i].m,
                             .tile_n = BLOCK_ROWS,

@@ -4,9 +4,10 @@
 
 #include "core/backend.h"
 
-#define STREAM_M 4            /* rows of X that the streaming kernel takes at once */
-#define MAX_STREAM_BLOCKS 4   /* row blocks of the weight that it reads side by side */
-#define MAX_PANEL_M 256       /* rows of X that may share a decoded panel */
+#define STREAM_M 4          /* rows of X that the streaming kernel takes at once */
+#define MAX_STREAM_BLOCKS 4 /* row blocks of the weight that it reads side by side */
+#define MAX_PANEL_M 256     /* rows of X that may share a decoded panel */
+#define MAX_PANEL_COLS (4 * BLOCK_COLS)
 #define MAX_PANEL_BYTES 32768 /* a panel lies on the stack, and should stay in L1 */
 #define ORDER_CHAINS 2        /* sums that a row keeps apart under a fixed order */
 
@@ -17,18 +18,46 @@ typedef struct float_strip {
 
 typedef struct integer_strip {
     int8_t codes[BLOCK_COLS];
-    /* What to add to the dot product that starts at each chunk, for weights that are multiplied
-     * as unsigned codes. With row scales, the first of the row serves the whole row. */
-    int32_t corrections[BLOCK_CHUNKS];
+    /* What to add to the dot product that starts at each chunk, or at each half of one, for weights
+     * that are multiplied as unsigned codes. In an exact sum, the row's first serves all of it. */
+    int32_t corrections[];
 } integer_strip;
 
 PORTABLE bool multiplies_integers(const layout *l) {
     return l->x_codes == DTYPE_I8 || l->x_codes == DTYPE_I4;
 }
 
-PORTABLE int64_t strip_bytes(const layout *l) {
-    return multiplies_integers(l) ? sizeof(integer_strip) : sizeof(float_strip);
+/* Whether one int32 holds the sum over all of K. */
+PORTABLE bool sums_exactly(const layout *l) {
+    return multiplies_integers(l) && !l->group && !l->by_quantize_x;
 }
+
+/* Whether each half of a chunk has its own scale. */
+PORTABLE bool has_halves(const layout *l) { return l->block_groups > BLOCK_CHUNKS; }
+
+PORTABLE int64_t strip_size(bool integer, bool halves) {
+    size_t corrections = (halves ? 2 : 1) * sizeof(int32_t[BLOCK_CHUNKS]);
+    return (int64_t)(integer ? sizeof(integer_strip) + corrections : sizeof(float_strip));
+}
+
+PORTABLE int64_t strip_bytes(const layout *l) {
+    return strip_size(multiplies_integers(l), has_halves(l));
+}
+
+/* Those of one chunk, `row` rows after the strip `first`. */
+PORTABLE const int32_t *corrections_at(bool halves, const uint8_t *first, int row, uint64_t chunk) {
+    const integer_strip *strip = (const integer_strip *)(first + row * strip_size(true, halves));
+    return &strip->corrections[halves ? 2 * chunk : chunk];
+}
+
+/* A table for integer products: entry i stands for entries[i] * unit. */
+typedef struct integer_table {
+    int8_t entries[16];
+    float unit;
+} integer_table;
+
+/* No entry's magnitude exceeds `reach`. */
+integer_table round_table(const float *values, int count, int reach);
 
 /* A product over some of a call's rows. */
 typedef struct product {
@@ -38,9 +67,15 @@ typedef struct product {
     view by_role[ROLES], y; /* the row scales are the weight's own, if the call has none */
     uint8_t *strips;        /* [col_blocks][rows] */
     float *x_scales;        /* [rows]; 1 where there is none, or where the strips hold it already */
+    float *x_sums;          /* [col_blocks][rows][BLOCK_CHUNKS], for a weight with offsets */
+    integer_table table;    /* the unit is 1 where there is none */
     int panel_cols;         /* 0 for the streaming kernel */
     bool fixed_order;       /* of floats, in every kernel; those of integers all share one anyway */
 } product;
+
+PORTABLE float *x_sums_at(const product *p, int64_t row, int64_t col_block) {
+    return p->x_sums + (col_block * p->y.rows + row) * BLOCK_CHUNKS;
+}
 
 /* The part of Y that some row blocks of the weight and some rows of X give. */
 typedef struct tile {
@@ -53,6 +88,7 @@ typedef void (*tile_kernel)(const product *p, tile t);
 typedef struct tile_kernels {
     tile_kernel stream, panels;
     int panel_col_bytes; /* of one decoded column */
+    int table_reach;     /* for round_table() */
 } tile_kernels;
 
 typedef struct kernel_set {

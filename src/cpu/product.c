@@ -19,6 +19,7 @@ struct kernel {
     config config;
     const kernel_set *kernels;
     tile_kernel run_tile;
+    int table_reach;
 };
 
 nmm_status cpu_compile(nmm_context *context, const problem *p, const config *c, kernel **made) {
@@ -26,7 +27,8 @@ nmm_status cpu_compile(nmm_context *context, const problem *p, const config *c, 
     if (!*made) return NO_MEMORY("a kernel");
     const kernel_set *kernels = kernels_of(context);
     tile_kernels tiles = kernels->find_tile_kernels(&p->layout);
-    **made = (kernel){*p, *c, kernels, c->variant == VARIANT_STREAM ? tiles.stream : tiles.panels};
+    tile_kernel run_tile = c->variant == VARIANT_STREAM ? tiles.stream : tiles.panels;
+    **made = (kernel){*p, *c, kernels, run_tile, tiles.table_reach};
     return NMM_OK;
 }
 
@@ -39,7 +41,8 @@ static size_t sums_bytes(const kernel *k, int64_t rows) {
 size_t cpu_workspace_bytes(const kernel *k, int64_t m) {
     const layout *l = &k->problem.layout;
     int64_t rows = smaller(m, SLAB_ROWS);
-    return sums_bytes(k, rows) + (size_t)rows * (l->col_blocks * strip_bytes(l) + sizeof(float));
+    size_t block_bytes = strip_bytes(l) + (l->has_offsets ? sizeof(float[BLOCK_CHUNKS]) : 0);
+    return sums_bytes(k, rows) + (size_t)rows * (l->col_blocks * block_bytes + sizeof(float));
 }
 
 /* The items of one slab: first those that prepare X, then those that multiply. */
@@ -121,9 +124,14 @@ static product slab_product(const kernel *k, const operands *o) {
         .y = o->y,
         .strips = strips,
         .x_scales = (float *)(strips + o->y.rows * l->col_blocks * strip_bytes(l)),
+        .table = {.unit = 1},
         .panel_cols = k->config.variant == VARIANT_PANELS ? k->config.tile_k : 0,
         .fixed_order = has_fixed_order(&k->problem) && !multiplies_integers(l),
     };
+    p.x_sums = p.x_scales + o->y.rows;
+    if (l->table_floats && multiplies_integers(l))
+        p.table =
+            round_table((const float *)(o->weight + l->table_at), l->table_floats, k->table_reach);
     EACH_ROLE(role) p.by_role[role] = o->by_role[role];
     p.by_role[NMM_ROW_SCALES] = row_scales_of(o, l);
     p.source.from = o->x;

@@ -109,6 +109,10 @@ PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high,
     EACH(i, 4) values[i] = (floats)entries[i];
 }
 
+PORTABLE words look_up_bytes(words table, words indices) {
+    return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
+
 /* Single loads, since the gather instructions are slower on many CPUs. */
 PORTABLE void gather_pairs(const float *pairs, words indices, int byte, floats values[2]) {
     __asm__("" : "+m"(indices)); /* a byte is cheaper to load than to extract */

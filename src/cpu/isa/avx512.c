@@ -75,6 +75,10 @@ PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high,
             _mm512_permutexvar_ps((__m512i)(nibbles >> (8 * i + 4 * high)), (__m512)table[0]);
 }
 
+PORTABLE words look_up_bytes(words table, words indices) {
+    return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+
 PORTABLE void gather_pairs(const float *pairs, words indices, int byte, floats values[2]) {
     __m512i at = (__m512i)(indices >> 8 * byte & 255);
     words first = (words)_mm512_i32gather_epi64(_mm512_castsi512_si256(at), pairs, 8);

@@ -75,6 +75,14 @@ PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high,
     }
 }
 
+PORTABLE words look_up_bytes(words table, words indices) {
+    uint8_t entries[CELL_BYTES], bytes[CELL_BYTES];
+    store_words(entries, table);
+    store_words(bytes, indices);
+    KEEP_ROLLED for (int i = 0; i < CELL_BYTES; i++) bytes[i] = entries[bytes[i]];
+    return load_words(bytes);
+}
+
 PORTABLE void gather_pairs(const float *pairs, words indices, int byte, floats values[2]) {
     words at = (indices >> 8 * byte & 255) * 2;
     EACH(i, 2) {

@@ -68,6 +68,10 @@ PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high,
     }
 }
 
+PORTABLE words look_up_bytes(words table, words indices) {
+    return (words)shuffle_bytes((cell_bytes)table, (cell_bytes)indices);
+}
+
 PORTABLE void gather_pairs(const float *pairs, words indices, int byte, floats values[2]) {
     words at = (indices >> 8 * byte & 255) * 2;
     float32x4_t first = vcombine_f32(vld1_f32(pairs + at[0]), vld1_f32(pairs + at[1]));

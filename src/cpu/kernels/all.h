@@ -5,13 +5,14 @@
 #include "cpu/kernels/weights.h"
 
 PORTABLE void stream(coding c, const product *p, tile t) {
-    if (!is_integer(c) && t.rows == 1 && p->fixed_order) {
+    if (!c.integer && t.rows == 1 && p->fixed_order) {
         stream_scaled(c, 1, ORDER_CHAINS, p, t);
         return;
     }
     EACH(i, STREAM_M) {
         if (t.rows != i + 1) continue;
-        if (is_integer(c) && (c.bytes || !p->layout->group)) stream_exact(c, i + 1, p, t);
+        if (c.integer && c.order == ORDER_BYTES && (c.bits == 8 || !p->layout->group))
+            stream_exact(c, i + 1, p, t);
         else stream_scaled(c, i + 1, chains_for(c, i + 1), p, t);
     }
 }
@@ -32,8 +33,9 @@ static tile_kernels find_tile_kernels(const layout *l) {
     } table[] = {EACH_CODING(TABLE_ROW)};
     for (size_t i = 0; i < sizeof table / sizeof *table; i++) {
         coding c = table[i].coding;
-        if (is_coded(c, l))
-            return (tile_kernels){table[i].stream, table[i].panels, panel_col_bytes(c)};
+        if (same_coding(c, coding_of(l)))
+            return (tile_kernels){table[i].stream, table[i].panels, panel_col_bytes(c),
+                                  TABLE_REACH};
     }
     return (tile_kernels){0};
 }

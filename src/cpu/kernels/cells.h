@@ -3,33 +3,16 @@
 #define NMM_CPU_KERNELS_CELLS_H
 
 #include "cpu/kernels/chunk_codes.h"
+#include "cpu/kernels/reorder.h"
 #include "portable/chunk.h"
 
-#define NO_BYTE 0x80 /* shuffle_bytes() gives zero for it */
-
-/* A chunk's codes are two halves of 16 bytes, whether in the order of columns or as stored: as its
- * two cells, or as the low and the high nibbles of one. `from[to half][from half]` picks bytes. */
-typedef struct reordering {
-    cell_bytes from[2][2];
-} reordering;
-
-ROUTINE reordering make_reordering(const layout *l, bool to_stored) {
-    reordering r;
-    memset(&r, NO_BYTE, sizeof r);
-    KEEP_ROLLED
-    for (int stored = 0; stored < CHUNK_COLS; stored++) {
-        int half = stored / 16, word = stored / 4 % 4, byte = stored % 4;
-        int col = l->bits == 8 ? 16 * half + byte_column(l->order, word, byte)
-                               : nibble_column(l->order, word, 2 * byte + half);
-        int to = to_stored ? stored : col, from = to_stored ? col : stored;
-        r.from[to / 16][from / 16][to % 16] = (uint8_t)(from % 16);
+ROUTINE reordering cell_reordering(const layout *l, bool to_stored) {
+    uint8_t sources[CHUNK_COLS];
+    KEEP_ROLLED for (int stored = 0; stored < CHUNK_COLS; stored++) {
+        int col = stored_column(l, stored);
+        sources[to_stored ? stored : col] = (uint8_t)(to_stored ? col : stored);
     }
-    return r;
-}
-
-PORTABLE void reorder(const reordering *r, cell_bytes halves[2]) {
-    cell_bytes a = halves[0], b = halves[1];
-    EACH(i, 2) halves[i] = shuffle_bytes(a, r->from[i][0]) | shuffle_bytes(b, r->from[i][1]);
+    return make_reordering(sources);
 }
 
 /* `codes` are as they are stored: flipped, and zero in the padding. */

@@ -4,8 +4,8 @@
 
 #include "cpu/kernels/prepare.h"
 
-/* A tile's sums are laid out by panel, as [BLOCK_PANELS][rows][PANEL_VECTORS]. They are int32 for
- * integer schemes with row scales, and otherwise floats. */
+/* A tile's sums are laid out by panel, as [BLOCK_PANELS][rows][PANEL_VECTORS]. They are int32 where
+ * sums_exactly(), and otherwise floats. */
 #define BLOCK_PANELS (BLOCK_VECTORS / PANEL_VECTORS)
 
 PORTABLE int64_t sum_index(int rows, int row, int vector) {
@@ -23,7 +23,7 @@ ROUTINE void finish_tile(const product *p, tile t, const words *sums) {
     const view *residuals = &p->by_role[NMM_RESIDUAL];
     if (residuals->data) memset(y, 0, sizeof y);
 
-    bool exact = multiplies_integers(l) && !l->group;
+    bool exact = sums_exactly(l);
     for (int row = 0; row < t.rows; row++) {
         int64_t m = t.first_m + row;
         words correction = {0};
@@ -31,7 +31,8 @@ ROUTINE void finish_tile(const product *p, tile t, const words *sums) {
         if (residuals->data) read_floats(residuals, m, first_n, count, y);
         ACROSS(v, BLOCK_VECTORS) {
             words sum = sums[sum_index(t.rows, row, v)];
-            floats value = (exact ? to_floats(sum + correction) : (floats)sum) * p->x_scales[m];
+            floats value = exact ? to_floats(sum + correction) : (floats)sum * p->table.unit;
+            value *= p->x_scales[m];
             if (l->has_row_scales) value *= (floats)load_words(&scales[(int64_t)v * LANES]);
             if (biases->data) value += (floats)load_words(&bias[(int64_t)v * LANES]);
             if (residuals->data) value += (floats)load_words(&y[(int64_t)v * LANES]);

@@ -30,10 +30,11 @@ PORTABLE void chain_values(coding c, int run, const float *restrict from, float 
 
 ROUTINE void chain_strip(const layout *l, float_strip *strip) {
     float_strip by_column = *strip;
+    coding c = coding_of(l);
 #define CHAIN_IF_CODED(name, ...)                                                                  \
-    if (!is_integer((coding){__VA_ARGS__}) && is_coded((coding){__VA_ARGS__}, l))                  \
+    if (same_coding((coding){__VA_ARGS__}, c))                                                     \
         chain_values((coding){__VA_ARGS__}, group_chunks(l), by_column.values, strip->values);
-    EACH_CODING(CHAIN_IF_CODED)
+    EACH_FLOAT_CODING(CHAIN_IF_CODED)
 }
 
 #endif

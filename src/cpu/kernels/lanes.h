@@ -5,7 +5,7 @@
  *
  *   LANES          in a vector
  *   PANEL_VECTORS  across a panel; the micro-kernel keeps six times as many sums in registers
- *   NARROW_DOT     dot() keeps 16-bit sums, which hold one chunk of 4-bit weights and no more
+ *   NARROW_DOT     dot() keeps 16-bit sums, which hold one chunk of 4-bit weights; see dot_depth()
  *   SIGNED_DOT     dot() reads weights as signed bytes
  *   SHUFFLES_BYTES shuffle_bytes() is one instruction; without that, weight jobs stay scalar
  *   VECTOR_REGISTER optional: the asm constraint of a vector register
@@ -88,6 +88,8 @@ PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]);
 PORTABLE void load_indices(const uint8_t *from, words cell[4]);
 /* values[i] is the entry that the low or the high nibble of byte i of each row's word picks. */
 PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]);
+/* Each byte is the entry that its index, below 16, picks. Every 16 bytes of `table` are alike. */
+PORTABLE words look_up_bytes(words table, words indices);
 /* The two floats of the pair that byte `byte` of each lane picks. */
 PORTABLE void gather_pairs(const float *pairs, words indices, int byte, floats values[2]);
 

@@ -9,19 +9,19 @@
 typedef struct panel {
     /* Floats include their group's scale, unless the order is fixed. Others have it apart. */
     words steps[MAX_PANEL_STEPS][PANEL_VECTORS];
-    floats scales[MAX_PANEL_STEPS / (CHUNK_COLS / 4)]
-                 [PANEL_VECTORS]; /* by chunk; floats by chunk and chain */
+    floats scales[MAX_PANEL_COLS / CHUNK_COLS][2][PANEL_VECTORS]; /* by chunk, and half or chain */
     int chunks;
 } panel;
 
 /* Writes one vector of each of a chunk's steps, among those of its block. `run` is the chunks of a
  * group under a fixed order, and otherwise 0. */
-PORTABLE void decode_steps(coding c, const decoder *d, const uint8_t *cells, int chunk, int run,
-                           floats zeros, const floats scales[2], words *to) {
+PORTABLE void decode_steps(coding c, const decoder *d, const uint8_t *cells, cell_buffer buffer,
+                           int chunk, int run, words zeros, const floats scales[2], words *to) {
     int taken = 0;
     EACH(cell, chunk_cells(c)) {
-        words loaded[4], steps[4];
-        load_chunk_cell(c, cells, chunk, cell, loaded);
+        code_word loaded[4];
+        words steps[4];
+        load_chunk_cell(c, cells, buffer, chunk, cell, loaded);
         EACH(word, 4)
             EACH(part, word_parts(c)) {
                 decode_part(c, d, loaded[word], part, zeros, steps);
@@ -29,7 +29,7 @@ PORTABLE void decode_steps(coding c, const decoder *d, const uint8_t *cells, int
                     int64_t step = run ? chained_step(run, chunk, taken++)
                                        : chunk * chunk_steps(c) + step_of(c, cell, word, part, i);
                     to[step * PANEL_VECTORS] =
-                        is_integer(c) || run ? steps[i] : (words)((floats)steps[i] * scales[i % 2]);
+                        c.integer || run ? steps[i] : (words)((floats)steps[i] * scales[i % 2]);
                 }
             }
     }
@@ -40,23 +40,27 @@ PORTABLE void decode_panel(coding c, const product *p, const uint8_t *block, int
                            panel *out) {
     const layout l = *p->layout;
     const decoder d = make_decoder(c, p);
-    int chunks = out->chunks, run = !is_integer(c) && p->fixed_order ? group_chunks(&l) : 0;
+    int chunks = out->chunks, run = !c.integer && p->fixed_order ? group_chunks(&l) : 0;
     for (int first = 0; first < chunks; first += BLOCK_CHUNKS, block += l.block_bytes) {
+        block_terms all_scales;
+        read_terms(p->layout, block, SCALES, first_vector, first_vector + PANEL_VECTORS,
+                   all_scales);
         KEEP_ROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
             int first_row = (first_vector + v) * LANES;
-            nibble_buffer buffer;
-            const uint8_t *cells = find_cells(c, &d, block, first_row, buffer);
+            cell_buffer buffer;
+            const uint8_t *cells = find_cells(c, &l, block, first_row, buffer);
             KEEP_ROLLED for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
                 int group = chunk_group(&l, chunk);
-                floats scales[2], zeros = load_zeros(&l, block, group, first_row);
+                words zeros = load_zeros(c, &l, block, group, first_row);
+                floats scales[2];
                 EACH(half, 2) {
-                    scales[half] = load_scales(c, &l, block, group, half, first_row);
-                    if (run) out->scales[ORDER_CHAINS * (first + chunk) + half][v] = scales[half];
+                    scales[half] = all_scales[scale_index(c, group, half)][first_vector + v];
+                    if (run || (c.integer && (c.halves || !half)))
+                        out->scales[first + chunk][half][v] = scales[half];
                 }
-                if (is_integer(c)) out->scales[first + chunk][v] = scales[0];
                 words *to = &out->steps[first * chunk_steps(c)][v];
-                if (run) decode_steps(c, &d, cells, chunk, run, zeros, scales, to);
-                else decode_steps(c, &d, cells, chunk, 0, zeros, scales, to);
+                if (run) decode_steps(c, &d, cells, buffer, chunk, run, zeros, scales, to);
+                else decode_steps(c, &d, cells, buffer, chunk, 0, zeros, scales, to);
             }
         }
     }

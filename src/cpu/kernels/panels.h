@@ -3,14 +3,16 @@
 #define NMM_CPU_KERNELS_PANELS_H
 
 #include "cpu/kernels/finish.h"
+#include "cpu/kernels/offsets.h"
 #include "cpu/kernels/panel.h"
 
 #define MICRO_M 6 /* rows of X whose sums stay in registers */
 
 /* What a micro-kernel is specialized for; a constant, like a coding. */
 typedef struct arithmetic {
-    bool integer, grouped, fixed_order;
-    int planes;
+    bool integer, grouped, halves, fixed_order;
+    int planes; /* a run's passes: over the planes of its codes, its halves or its chains */
+    int depth;  /* see dot_depth() */
 } arithmetic;
 
 /* X as a micro-kernel walks it. */
@@ -24,13 +26,14 @@ PORTABLE const uint8_t *chunk_strip(strips x, uint64_t chunk) {
     return x.first + chunk / BLOCK_CHUNKS * x.block_stride;
 }
 
-#define BURST_STEPS 8
+PORTABLE int burst_steps(arithmetic a) { return a.halves ? 4 : 8; }
 
 /* `count` steps, at least a burst, meet the words of the strips from `first` on. */
 PORTABLE void multiply_steps(arithmetic a, int rows, const words (*steps)[PANEL_VECTORS],
                              const uint8_t *strip, uint64_t first, int count, lookahead *ahead,
                              words partial[][PANEL_VECTORS]) {
-    int64_t row_bytes = strip_size(a.integer);
+    int64_t row_bytes = strip_size(a.integer, a.halves);
+    const int together = a.depth ? a.depth : 1;
     KEEP_ROLLED
     do {
         /* The next rows' strips follow these, and are fetched as fast as these are used. */
@@ -39,37 +42,41 @@ PORTABLE void multiply_steps(arithmetic a, int rows, const words (*steps)[PANEL_
         prefetch_some(ahead, a.integer ? 2 : 1);
 
         const uint8_t *x_words = opaque(strip + 4 * first);
-        EACH(i, BURST_STEPS)
+        EACH(turn, burst_steps(a) / together)
             EACH(row, rows) {
-                words x_lanes = broadcast(x_words + row * row_bytes + 4 * i);
+                words x[MAX_DEPTH], weights[MAX_DEPTH];
+                EACH(i, together)
+                    x[i] = broadcast(x_words + row * row_bytes + 4 * (turn * together + i));
                 EACH(v, PANEL_VECTORS) {
-                    partial[row][v] =
-                        multiply_step(a.integer, partial[row][v], steps[i][v], x_lanes);
+                    EACH(i, together) weights[i] = steps[turn * together + i][v];
+                    partial[row][v] = a.integer ? add_dots(a.depth, partial[row][v], weights, x)
+                                                : add_product(partial[row][v], weights[0], x[0]);
                 }
             }
-        first += BURST_STEPS;
-        steps += BURST_STEPS;
-    } while (count -= BURST_STEPS);
+        first += burst_steps(a);
+        steps += burst_steps(a);
+    } while (count -= burst_steps(a));
 }
 
 /* Adds the sums of a run of chunks to those of the tile. */
 PORTABLE void add_run(arithmetic a, int rows, const panel *w, strips x, uint64_t chunk, int plane,
                       words partial[][PANEL_VECTORS], words (*sums)[PANEL_VECTORS]) {
-    const integer_strip *strip = (const integer_strip *)chunk_strip(x, chunk);
     EACH(row, rows)
         EACH(v, PANEL_VECTORS) {
+            const int32_t *corrections =
+                corrections_at(a.halves, chunk_strip(x, chunk), row, chunk % BLOCK_CHUNKS);
             words *sum = &sums[row][v];
             if (a.fixed_order) {
-                floats scale = w->scales[ORDER_CHAINS * chunk + plane][v];
+                floats scale = w->scales[chunk][plane][v];
                 *sum = (words)multiply_add((floats)partial[row][v], scale, (floats)*sum);
             } else if (!a.integer) {
                 *sum = (words)((floats)*sum + (floats)partial[row][v]);
             } else if (!a.grouped) {
                 *sum += widen_sums(partial[row][v], plane_factor(plane));
             } else {
-                words exact = widen_sums(partial[row][v], 1) +
-                              broadcast(&strip[row].corrections[chunk % BLOCK_CHUNKS]);
-                *sum = (words)multiply_add(to_floats(exact), w->scales[chunk][v], (floats)*sum);
+                words exact = whole_sums(a.depth, partial[row][v]) + broadcast(&corrections[plane]);
+                *sum =
+                    (words)multiply_add(to_floats(exact), w->scales[chunk][plane][v], (floats)*sum);
             }
         }
     __asm__("" ::: "memory"); /* sums kept in registers across runs would only be spilled */
@@ -87,12 +94,13 @@ PORTABLE void micro_kernel(arithmetic a, int rows, const panel *w, int run, stri
                 EACH(v, PANEL_VECTORS) partial[row][v] = (words){0};
             /* Under a fixed order the planes are chains, each in one piece. */
             int count = a.fixed_order ? run * CHAIN_STEPS : plane_steps(a.integer), done = 0;
+            if (a.halves) count /= 2;
             do {
                 uint64_t chunk = first + done, word = chunk % BLOCK_CHUNKS * plane_steps(a.integer);
-                if (a.fixed_order) word += (uint64_t)plane * count;
+                if (a.fixed_order || a.halves) word += (uint64_t)plane * count;
                 multiply_steps(a, rows, steps, chunk_strip(x, chunk), word, count, ahead, partial);
                 steps += count;
-            } while (!a.fixed_order && ++done < run);
+            } while (!a.fixed_order && !a.halves && ++done < run);
             add_run(a, rows, w, x, first, plane, partial, sums);
         }
     }
@@ -100,7 +108,8 @@ PORTABLE void micro_kernel(arithmetic a, int rows, const panel *w, int run, stri
 
 PORTABLE void multiply_panel(arithmetic a, const layout *l, const panel *w, strips x, int rows,
                              lookahead ahead, words (*sums)[PANEL_VECTORS]) {
-    int run = a.integer && (a.grouped || NARROW_DOT) ? dot_chunks(l) : w->chunks;
+    int run = a.integer && (a.grouped || NARROW_DOT) ? dot_chunks(coding_of(l), l) : w->chunks;
+    if (a.halves || (a.integer && NARROW_DOT && !a.depth)) run = 1; /* the same, as a constant */
     if (a.fixed_order) run = group_chunks(l);
     while (rows) {
         /* Few rows have too few sums to hide a multiplier's latency, so the last two share. */
@@ -108,7 +117,7 @@ PORTABLE void multiply_panel(arithmetic a, const layout *l, const panel *w, stri
         EACH(i, MICRO_M) {
             if (taken == i + 1) micro_kernel(a, i + 1, w, run, x, &ahead, sums);
         }
-        x.first += taken * strip_size(a.integer);
+        x.first += taken * strip_size(a.integer, a.halves);
         sums += taken;
         rows -= taken;
     }
@@ -119,21 +128,31 @@ PORTABLE int panel_col_bytes(coding c) {
     return chunk_steps(c) * PANEL_VECTORS * VECTOR_BYTES / CHUNK_COLS;
 }
 
-ROUTINE void use_panel(const layout *l, const panel *w, strips x, int rows, lookahead ahead,
-                       words (*sums)[PANEL_VECTORS]) {
-    if (!multiplies_integers(l))
-        multiply_panel((arithmetic){.planes = 1}, l, w, x, rows, ahead, sums);
-    else if (l->group)
-        multiply_panel((arithmetic){true, true, .planes = 1}, l, w, x, rows, ahead, sums);
-    else if (NARROW_DOT && l->bits == 8)
-        multiply_panel((arithmetic){true, .planes = 2}, l, w, x, rows, ahead, sums);
-    else multiply_panel((arithmetic){true, .planes = 1}, l, w, x, rows, ahead, sums);
-}
+typedef void (*panel_user)(const layout *l, const panel *w, strips x, int rows, lookahead ahead,
+                           words (*sums)[PANEL_VECTORS]);
 
-ROUTINE void use_panel_in_order(const layout *l, const panel *w, strips x, int rows,
-                                lookahead ahead, words (*sums)[PANEL_VECTORS]) {
-    multiply_panel((arithmetic){.fixed_order = true, .planes = ORDER_CHAINS}, l, w, x, rows, ahead,
-                   sums);
+#define PANEL_USER(name, ...)                                                                      \
+    static void name(const layout *l, const panel *w, strips x, int rows, lookahead ahead,         \
+                     words(*sums)[PANEL_VECTORS]) {                                                \
+        multiply_panel((arithmetic){__VA_ARGS__}, l, w, x, rows, ahead, sums);                     \
+    }
+PANEL_USER(use_floats, .planes = 1)
+PANEL_USER(use_floats_in_order, .fixed_order = true, .planes = ORDER_CHAINS)
+PANEL_USER(use_exactly, .integer = true, .planes = 1)
+PANEL_USER(use_planes, .integer = true, .planes = 2)
+PANEL_USER(use_groups, .integer = true, .grouped = true, .planes = 1)
+PANEL_USER(use_groups_1, .integer = true, .grouped = true, .planes = 1, .depth = 1)
+PANEL_USER(use_groups_2, .integer = true, .grouped = true, .planes = 1, .depth = 2)
+PANEL_USER(use_halves, .integer = true, .grouped = true, .halves = true, .planes = 2,
+           .depth = NARROW_DOT)
+
+PORTABLE panel_user find_panel_user(const product *p) {
+    coding c = coding_of(p->layout);
+    if (!c.integer) return p->fixed_order ? use_floats_in_order : use_floats;
+    if (sums_exactly(p->layout)) return NARROW_DOT && planes(c) == 2 ? use_planes : use_exactly;
+    if (c.halves) return use_halves;
+    if (!NARROW_DOT || !dot_depth(c)) return use_groups;
+    return dot_depth(c) == 1 ? use_groups_1 : use_groups_2;
 }
 
 typedef void (*panel_decoder)(const product *p, const uint8_t *block, int first_vector, panel *out);
@@ -144,11 +163,13 @@ static void run_panels(panel_decoder decode, const product *p, tile t) {
     words sums[BLOCK_PANELS][t.rows][PANEL_VECTORS];
     memset(sums, 0, sizeof sums);
     panel w;
+    panel_user use_panel = find_panel_user(p);
     for (int64_t col = 0; col < l->k; col += p->panel_cols) {
         int64_t col_block = col / BLOCK_COLS;
         strips x = {strip_at(p, t.first_m, col_block), p->y.rows * strip_bytes(l)};
         w.chunks = (int)ceil_div(smaller(p->panel_cols, l->k - col), CHUNK_COLS);
-        if (multiplies_integers(l) && l->group) w.chunks = (int)round_up(w.chunks, dot_chunks(l));
+        if (multiplies_integers(l) && !sums_exactly(l))
+            w.chunks = (int)round_up(w.chunks, dot_chunks(coding_of(l), l));
         if (p->fixed_order) w.chunks = (int)round_up(w.chunks, BLOCK_CHUNKS);
         /* While a panel is multiplied, its share of the next columns' blocks is fetched. */
         const uint8_t *block = block_at(p, t.row_block, col_block);
@@ -158,8 +179,10 @@ static void run_panels(panel_decoder decode, const product *p, tile t) {
             uintptr_t next = (uintptr_t)block + bytes + i * share;
             decode(p, block, i * PANEL_VECTORS, &w);
             lookahead ahead = {next, next + share};
-            if (p->fixed_order) use_panel_in_order(l, &w, x, t.rows, ahead, sums[i]);
-            else use_panel(l, &w, x, t.rows, ahead, sums[i]);
+            use_panel(l, &w, x, t.rows, ahead, sums[i]);
+            if (l->has_offsets)
+                subtract_offsets(p, t, col_block, i * PANEL_VECTORS, (i + 1) * PANEL_VECTORS,
+                                 sums[i][0]);
         }
     }
     finish_tile(p, t, &sums[0][0][0]);

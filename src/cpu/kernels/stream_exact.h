@@ -12,7 +12,7 @@
 
 /* `x` meets the low and the high nibbles. 8-bit codes meet only the first. */
 PORTABLE words add_products(coding c, words sums, const words steps[2], const words x[2]) {
-    if (c.bytes && NARROW_DOT) {
+    if (c.bits == 8 && NARROW_DOT) {
         EACH(plane, planes(c))
             sums += widen_sums(dot((words){0}, steps[plane], x[0]), plane_factor(plane));
         return sums;
@@ -27,7 +27,8 @@ PORTABLE void take_turn(coding c, int rows, const uint8_t *cells, const words x[
     prefetch_lines(&(lookahead){.at = (uintptr_t)cells + CELL_STRIDE}, TURN_BYTES / LINE_BYTES);
     EACH(v, TURN_BYTES / VECTOR_BYTES) {
         words steps[4];
-        decode_part(c, NULL, load_words(cells + v * sizeof(words)), 0, (floats){0}, steps);
+        decode_part(c, NULL, (code_word){load_words(cells + v * sizeof(words))}, 0, (words){0},
+                    steps);
         EACH(row, rows)
             quads[v * rows + row] = add_products(c, quads[v * rows + row], steps, x[row]);
     }
@@ -59,7 +60,8 @@ PORTABLE void stream_exact(coding c, int rows, const product *p, tile t) {
         words x[STREAM_M][2];
         EACH(row, rows)
             EACH(i, cell_cols / CELL_BYTES)
-                x[row][i] = broadcast_cell(codes + row * strip_size(true) + i * sizeof(cell_bytes));
+                x[row][i] =
+                    broadcast_cell(codes + row * strip_size(true, false) + i * sizeof(cell_bytes));
         KEEP_ROLLED for (int64_t at = 0; at < CELL_STRIDE; at += TURN_BYTES) {
             KEEP_ROLLED for (int b = 0; b < t.blocks; b++)
                 take_turn(c, rows, cells + b * stride + at, x, &quads[b][at / VECTOR_BYTES * rows]);

@@ -3,81 +3,121 @@
 #define NMM_CPU_KERNELS_STREAM_SCALED_H
 
 #include "cpu/kernels/finish.h"
+#include "cpu/kernels/offsets.h"
 
 #define MAX_CHAINS 4
 
 /* The sums that a row keeps apart, to hide a multiplier's latency. */
 PORTABLE int chains_for(coding c, int rows) {
-    if (is_integer(c) && NARROW_DOT) return 1;
+    if (c.integer) return NARROW_DOT && !c.halves ? 1 : 2;
     return rows == 1 ? MAX_CHAINS : ORDER_CHAINS;
 }
 
-/* Adds one chunk's products for a vector of weight rows. `x` is the first row's strip. */
-PORTABLE void stream_chunk(coding c, int rows, int chains, const decoder *d, const uint8_t *cells,
-                           int chunk, floats zeros, const uint8_t *x, words partial[][MAX_CHAINS]) {
-    x = opaque(x + (int64_t)chunk * chunk_steps(c) * 4);
+/* One chunk of a vector of weight rows, with its words in the first row of X. */
+typedef struct stream_chunk {
+    const uint8_t *cells, *x;
+    cell_buffer *buffer;
+    int index;
+    words zeros;
+} stream_chunk;
+
+PORTABLE words x_lanes(coding c, stream_chunk chunk, int row, int64_t step) {
+    return broadcast(chunk.x + row * strip_size(c.integer, c.halves) + 4 * step);
+}
+
+PORTABLE void multiply_floats(coding c, int rows, int chains, const decoder *d, stream_chunk chunk,
+                              words partial[][MAX_CHAINS]) {
     EACH(cell, chunk_cells(c)) {
-        words loaded[4], steps[4];
-        load_chunk_cell(c, cells, chunk, cell, loaded);
+        code_word loaded[4];
+        load_chunk_cell(c, chunk.cells, *chunk.buffer, chunk.index, cell, loaded);
         EACH(word, 4)
             EACH(part, word_parts(c)) {
-                decode_part(c, d, loaded[word], part, zeros, steps);
+                words steps[4];
+                decode_part(c, d, loaded[word], part, chunk.zeros, steps);
                 EACH(i, part_steps(c))
                     EACH(row, rows) {
-                        int64_t x_word = step_of(c, cell, word, part, i);
-                        words *sum = &partial[row][(word * part_steps(c) + i) % chains];
-                        words x_lanes = broadcast(x + row * strip_size(is_integer(c)) + 4 * x_word);
-                        *sum = multiply_step(is_integer(c), *sum, steps[i], x_lanes);
+                        words *sum = &partial[row][i % chains];
+                        words x = x_lanes(c, chunk, row, step_of(c, cell, word, part, i));
+                        *sum = add_product(*sum, steps[i], x);
                     }
             }
     }
 }
 
-PORTABLE void stream_floats(coding c, int rows, int chains, bool fixed_order, const layout *l,
-                            const decoder *d, const uint8_t *block, int first_row, const uint8_t *x,
-                            words *totals) {
-    nibble_buffer buffer;
-    const uint8_t *cells = find_cells(c, d, block, first_row, buffer);
-    for (int group = 0, chunk = 0; chunk < BLOCK_CHUNKS; group++) {
-        floats zeros = {0};
-        if (c.values == VALUES_UNIFORM) zeros = load_zeros(l, block, group, first_row);
-        words partial[STREAM_M][MAX_CHAINS];
-        EACH(row, rows)
-            EACH(i, MAX_CHAINS) partial[row][i] = (words){0};
-        KEEP_ROLLED for (int i = 0; i < group_chunks(l); i++)
-            stream_chunk(c, rows, chains, d, cells, chunk++, zeros, x, partial);
-        floats scales[2];
-        EACH(half, 2) scales[half] = load_scales(c, l, block, group, half, first_row);
-        EACH(row, rows) {
-            floats sum = (floats)partial[row][0];
-            EACH(i, chains - 1) {
-                floats next = (floats)partial[row][i + 1];
-                bool apart = fixed_order || c.halves;
-                if (apart)
-                    totals[row] = (words)multiply_add(sum, scales[i % 2], (floats)totals[row]);
-                sum = apart ? next : sum + next;
+PORTABLE void multiply_integers(coding c, int rows, int chains, const decoder *d,
+                                stream_chunk chunk, words partial[][MAX_CHAINS]) {
+    const int depth = dot_depth(c), together = depth ? depth : 1;
+    code_word loaded[4];
+    load_chunk_cell(c, chunk.cells, *chunk.buffer, chunk.index, 0, loaded);
+    EACH(turn, 4 / together) {
+        words steps[MAX_DEPTH][2];
+        EACH(i, together) integer_steps(c, d, loaded[turn * together + i], chunk.zeros, steps[i]);
+        EACH(half, 2)
+            EACH(row, rows) {
+                words weights[MAX_DEPTH], x[MAX_DEPTH], *sum = &partial[row][half % chains];
+                EACH(i, together) {
+                    weights[i] = steps[i][half];
+                    x[i] = x_lanes(c, chunk, row, step_of(c, 0, turn * together + i, 0, half));
+                }
+                *sum = add_dots(depth, *sum, weights, x);
             }
-            totals[row] = (words)multiply_add(sum, scales[1], (floats)totals[row]);
-        }
     }
 }
 
-PORTABLE void stream_integers(coding c, int rows, int chains, const layout *l, const decoder *d,
-                              const uint8_t *block, int first_row, const uint8_t *x,
-                              words *totals) {
-    const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
-    int run = dot_chunks(l);
-    for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk += run) {
+/* Adds a row's chains to its total. If they stay `apart`, they take the two scales by turns. */
+PORTABLE floats add_float_chains(int chains, bool apart, const words partial[MAX_CHAINS],
+                                 const floats scales[2], floats total) {
+    floats sum = (floats)partial[0];
+    EACH(i, chains - 1) {
+        if (apart) total = multiply_add(sum, scales[i % 2], total);
+        sum = apart ? (floats)partial[i + 1] : sum + (floats)partial[i + 1];
+    }
+    return multiply_add(sum, scales[1], total);
+}
+
+PORTABLE floats add_integer_chains(coding c, int chains, const words partial[MAX_CHAINS],
+                                   const int32_t *corrections, const floats scales[2],
+                                   floats total) {
+    int halves = c.halves ? 2 : 1;
+    EACH(half, halves) {
+        words sum = broadcast(&corrections[half]);
+        EACH(i, chains / halves) sum += whole_sums(dot_depth(c), partial[half + i]);
+        total = multiply_add(to_floats(sum), scales[half], total);
+    }
+    return total;
+}
+
+/* One vector of a block's rows. `x` is the first row's strip. */
+PORTABLE void stream_vector(coding c, int rows, int chains, bool fixed_order, const layout *l,
+                            const decoder *d, const uint8_t *block, int vector,
+                            block_terms all_scales, const uint8_t *x, floats *totals) {
+    cell_buffer buffer;
+    stream_chunk chunk = {find_cells(c, l, block, vector * LANES, buffer), .buffer = &buffer};
+    const int run = c.integer ? dot_chunks(c, l) : group_chunks(l);
+    for (int first = 0; first < BLOCK_CHUNKS; first += run) {
+        int group = chunk_group(l, first);
+        chunk.zeros = load_zeros(c, l, block, group, vector * LANES);
         words partial[STREAM_M][MAX_CHAINS];
         EACH(row, rows)
-            EACH(i, MAX_CHAINS) partial[row][i] = (words){0};
-        KEEP_ROLLED for (int i = 0; i < run; i++)
-            stream_chunk(c, rows, chains, d, cells, chunk + i, (floats){0}, x, partial);
-        floats scales = load_scales(c, l, block, chunk_group(l, chunk), 0, first_row);
+            EACH(i, chains) partial[row][i] = (words){0};
+        chunk.index = first;
+        KEEP_ROLLED do {
+            chunk.x = opaque(x + (int64_t)chunk.index * chunk_steps(c) * 4);
+            if (c.integer) multiply_integers(c, rows, chains, d, chunk, partial);
+            else multiply_floats(c, rows, chains, d, chunk, partial);
+        }
+        while (++chunk.index < first + run)
+            ;
+        floats scales[2];
+        EACH(half, 2) scales[half] = all_scales[scale_index(c, group, half)][vector];
         EACH(row, rows) {
-            words sum = broadcast(&((const integer_strip *)x)[row].corrections[chunk]);
-            EACH(i, chains) sum += widen_sums(partial[row][i], 1);
-            totals[row] = (words)multiply_add(to_floats(sum), scales, (floats)totals[row]);
+            if (c.integer)
+                totals[row] = add_integer_chains(c, chains, partial[row],
+                                                 corrections_at(c.halves, x, row, first), scales,
+                                                 totals[row]);
+            else
+                totals[row] = add_float_chains(chains, fixed_order || c.halves, partial[row],
+                                               scales, totals[row]);
         }
     }
 }
@@ -86,25 +126,24 @@ PORTABLE void stream_scaled(coding c, int rows, int chains, const product *p, ti
     const layout l = *p->layout;
     const decoder d = make_decoder(c, p);
     const bool fixed_order = chains == ORDER_CHAINS && p->fixed_order;
-    uintptr_t start = (uintptr_t)block_at(p, t.row_block, 1);
+    uintptr_t start = (uintptr_t)block_at(p, t.row_block, 2);
     lookahead ahead = {start, start};
     for (int b = 0; b < t.blocks; b++, t.row_block++) {
         words sums[STREAM_M * BLOCK_VECTORS] = {0};
         for (int64_t col_block = 0; col_block < l.col_blocks; col_block++) {
             const uint8_t *block = block_at(p, t.row_block, col_block);
             const uint8_t *x = strip_at(p, t.first_m, col_block);
+            block_terms scales;
+            read_terms(p->layout, block, SCALES, 0, BLOCK_VECTORS, scales);
             KEEP_ROLLED for (int v = 0; v < BLOCK_VECTORS; v++) {
                 ahead.end += l.block_bytes / BLOCK_VECTORS;
                 prefetch_rest(&ahead);
-                words totals[STREAM_M];
-                EACH(row, rows) totals[row] = sums[sum_index(rows, row, v)];
-                if (is_integer(c))
-                    stream_integers(c, rows, chains, &l, &d, block, v * LANES, x, totals);
-                else
-                    stream_floats(c, rows, chains, fixed_order, &l, &d, block, v * LANES, x,
-                                  totals);
-                EACH(row, rows) sums[sum_index(rows, row, v)] = totals[row];
+                floats totals[STREAM_M];
+                EACH(row, rows) totals[row] = (floats)sums[sum_index(rows, row, v)];
+                stream_vector(c, rows, chains, fixed_order, &l, &d, block, v, scales, x, totals);
+                EACH(row, rows) sums[sum_index(rows, row, v)] = (words)totals[row];
             }
+            if (l.has_offsets) subtract_offsets(p, t, col_block, 0, BLOCK_VECTORS, sums);
         }
         finish_tile(p, t, sums);
     }

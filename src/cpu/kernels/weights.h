@@ -140,7 +140,7 @@ ROUTINE void run_weight_rows(const weight_job *job, int64_t first, int64_t end) 
         for (int64_t row = first; row < end; row++) choose_row_scales(job, row);
         return;
     }
-    reordering r = make_reordering(&job->layout, job->task == TASK_PACK);
+    reordering r = cell_reordering(&job->layout, job->task == TASK_PACK);
     for (int64_t row = job->first_row + first; row < job->first_row + end; row++) {
         for (int64_t col = 0; col < job->layout.k; col += BLOCK_COLS) {
             if (job->task == TASK_PACK) pack_block_row(job, &r, row, col);
