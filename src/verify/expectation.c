@@ -23,15 +23,16 @@ static double product_roundoff(const ref_product *p) {
     return 0x1p-13 * (p->fast_accumulation ? ceil((double)p->x.cols / 128) : 1);
 }
 
-/* What the weights' slack can add to a sum. Adds the squares of its terms to `squares`. */
+/* What the weights' slack can add to a sum. Adds the square of its likely size to `squares`. Errors
+ * of mean a and variance v give v * sum(term^2) + a^2 * sum(term)^2, and v + a^2 is at most 1. */
 static double slack_in_sum(factor x, factor w, int64_t k, double *squares) {
-    double sum = 0, own_squares = 0;
+    double sum = 0, own_squares = 0, signed_sum = 0;
     for (int64_t col = 0; w.slack && col < k; col++) {
-        double term = fabs(x.values[col]) * w.slack[col];
-        sum += term, own_squares += term * term;
+        double term = x.values[col] * w.slack[col];
+        sum += fabs(term), own_squares += term * term, signed_sum += term;
     }
     if (isnan(sum)) return 0;
-    *squares += own_squares;
+    *squares += fmax(own_squares, w.is_biased ? signed_sum * signed_sum : 0);
     return sum;
 }
 
@@ -104,6 +105,7 @@ expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most
     int64_t k = w->format.k;
     expectation e = {.row_count = p->m < most_rows ? p->m : most_rows,
                      .col_count = p->n < most_cols ? p->n : most_cols,
+                     .overflow = p->y_dtype == NMM_F16 ? 65520 : 0,
                      .same_bits = ref_is_integer(w) && !p->gate_flags};
     size_t outputs = (size_t)(e.row_count * e.col_count);
     e.rows = sample_indices(p->m, e.row_count);
@@ -149,9 +151,6 @@ expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most
             if (residual != 0) rounding += 0x1p-24 * (fabs(y.value) + y.bound);
             e.value[at] = y.value + residual;
             e.tolerance[at] = y.bound + rounding;
-            /* A product of two sums can be too large for fp16. */
-            if (p->gate_flags && isinf(nearest_in(p->y_dtype, (float)largest)))
-                e.tolerance[at] = INFINITY;
             rounding_squares += rounding * rounding;
         }
     }

@@ -27,6 +27,7 @@ typedef struct expectation {
     double *value, *tolerance; /* [row_count, col_count] */
     float *observed;
     double norm_tolerance; /* of all the errors together */
+    double overflow;       /* an infinity stands for any magnitude from this on; 0 if for none */
     bool same_bits;
 } expectation;
 

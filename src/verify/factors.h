@@ -8,7 +8,8 @@
 typedef struct factor {
     double *values;
     float scale;
-    double *slack; /* how far a device may move each weight, beyond rounding it; NULL for none */
+    double *slack;  /* how far a device may move each weight, beyond rounding it; NULL for none */
+    bool is_biased; /* those moves need not average to zero; the slack has its scale's sign */
 } factor;
 
 /* The type in which a device multiplies floating-point activations. */

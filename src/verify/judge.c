@@ -18,6 +18,8 @@ nmm_status judge(const expectation *e) {
     for (int64_t at = 0; at < outputs; at++) {
         double got = e->observed[at], expected = e->value[at];
         double error = same_value(got, expected) ? 0 : fabs(got - expected);
+        if (isinf(got) && isfinite(expected) && e->overflow)
+            error = fmax(0, e->overflow - (got < 0 ? -expected : expected));
         bool wrong_zero = e->same_bits && got == 0 && !signbit(got) != !signbit(expected);
         if (error <= e->tolerance[at] && !wrong_zero) squares += error * error;
         else
