@@ -22,7 +22,7 @@ class Value:
     """Of a known object: its own code was read."""
     step: int = 0
     branch: int = 0
-    """The same for values that are computed whenever one of them is."""
+    """The same for values that are computed together, as the module is set up now."""
     users: list["Value"] = field(default_factory=list)
     memory: frozenset["Value"] = frozenset()
     """The values that it may be a view of."""

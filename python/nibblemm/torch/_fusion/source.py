@@ -11,8 +11,8 @@ from torch import nn
 from nibblemm.torch._fusion.flow import Value, known
 
 MISSING = object()
-_UNREAD = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.Yield, ast.YieldFrom, ast.Nonlocal)
-"""With these, code does not run in the order in which it is written."""
+_UNREAD = (ast.ClassDef, ast.AsyncFunctionDef, ast.Yield, ast.YieldFrom, ast.Nonlocal)
+"""With these, or with a closure, code does not run in the order in which it is written."""
 _HARMLESS = ("transformers.utils.deprecation", "kernels.")
 """Where the decorators come from that hand a forward's tensors on as they are."""
 
@@ -28,8 +28,11 @@ def _parse(code: CodeType, _file: str) -> ast.FunctionDef | None:
     found = tree.body[0].body[0] if isinstance(tree.body[0], ast.If) else tree.body[0]
     if not isinstance(found, ast.FunctionDef) or found.name != code.co_name:
         return None
-    inner = (node for statement in found.body for node in ast.walk(statement))
-    return None if any(isinstance(node, _UNREAD) for node in inner) else found
+    for node in (node for statement in found.body for node in ast.walk(statement)):
+        is_function = isinstance(node, ast.FunctionDef | ast.Lambda)
+        if isinstance(node, _UNREAD) or (is_function and names_in(node) & {*code.co_cellvars}):
+            return None
+    return found
 
 
 def tree_of(function: Any) -> ast.FunctionDef | None:
@@ -72,6 +75,27 @@ def attribute(owner: Value, name: str) -> Value:
 def names_in(node: ast.AST, context: type = ast.AST) -> set[str]:
     found = (name for name in ast.walk(node) if isinstance(name, ast.Name))
     return {name.id for name in found if isinstance(name.ctx, context)}
+
+
+def _present(node: ast.expr, variables: dict[str, Value]) -> Any:
+    match node:
+        case ast.Name(name) if name in variables and variables[name].kind == "known":
+            return variables[name].thing
+        case ast.Attribute(owner, name):
+            return member(_present(owner, variables), name)
+    return MISSING
+
+
+def holds_now(test: ast.expr, variables: dict[str, Value]) -> bool | None:
+    """What a condition on a module's attributes gives today. None if that cannot be told."""
+    match test:
+        case ast.UnaryOp(ast.Not(), inner):
+            return None if (found := holds_now(inner, variables)) is None else not found
+        case ast.Compare(left, [ast.Is() | ast.IsNot() as operator], [ast.Constant(None)]):
+            thing = _present(left, variables)
+            return None if thing is MISSING else (thing is None) == isinstance(operator, ast.Is)
+    thing = _present(test, variables)
+    return thing if isinstance(thing, bool) else None
 
 
 def literal(node: ast.expr) -> Any:

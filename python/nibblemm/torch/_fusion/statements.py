@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from nibblemm.torch._fusion.flow import Flow, Value, known
-from nibblemm.torch._fusion.source import MISSING, attribute, literal, names_in
+from nibblemm.torch._fusion.source import MISSING, attribute, holds_now, literal, names_in
 
 _OPERATORS: dict[type, str] = {ast.Add: "+", ast.Mult: "*"}
 _FACTS = ("shape", "ndim", "dtype", "device")
@@ -35,8 +35,10 @@ class Body:
         return all(map(self.statement, statements))
 
     @contextlib.contextmanager
-    def branch(self) -> Iterator[None]:
-        outer, self.flow.branch = self.flow.branch, self.flow.add("other").step + 1
+    def branch(self, is_taken: bool | None = None) -> Iterator[None]:
+        outer = self.flow.branch
+        if not is_taken:
+            self.flow.branch = self.flow.add("other").step + 1
         yield
         self.flow.branch = outer
 
@@ -58,7 +60,9 @@ class Body:
                 self.flow.add("other", self.variables.values())
             case ast.If(test, body, other):
                 self.flow.add("other", [self.value(test)])
-                return self.alternatives(body, other)
+                return self.alternatives(holds_now(test, self.variables), body, other)
+            case ast.FunctionDef(name):
+                self.variables[name] = self.flow.add("other")
             case ast.For(target, ast.Name() | ast.Attribute() as source, [ast.Assign()], []) if (
                 items := self.modules_in(source)
             ):
@@ -69,11 +73,11 @@ class Body:
                 self.opaque(node)
         return not isinstance(node, ast.Return | ast.Raise)
 
-    def alternatives(self, *blocks: list[ast.stmt]) -> bool:
+    def alternatives(self, holds: bool | None, *blocks: list[ast.stmt]) -> bool:
         before, ends = self.variables, []
-        for block in blocks:
+        for block, is_taken in zip(blocks, (holds, holds is False), strict=True):
             self.variables = dict(before)
-            with self.branch():
+            with self.branch(is_taken):
                 if self.block(block):
                     ends.append(self.variables)
         names = dict.fromkeys(name for end in ends for name in end)
@@ -170,13 +174,16 @@ class Body:
                 | ast.NamedExpr()
             ):
                 return self.unread(node)
+            case ast.Lambda():
+                return self.flow.add("other")
             case ast.Compare(left, _, others):
                 sides = [self.value(side) for side in (left, *others)]
                 return self.flow.add("other", [side for side in sides if side.kind != "known"])
-        parts, is_lazy = [], isinstance(node, ast.IfExp | ast.BoolOp)
+        parts, holds = [], isinstance(node, ast.IfExp) and holds_now(node.test, self.variables)
+        is_lazy = isinstance(node, ast.IfExp | ast.BoolOp)
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.expr):
-                with self.branch() if is_lazy else contextlib.nullcontext():
+                with self.branch(not is_lazy or (holds and child is getattr(node, "body", None))):
                     parts.append(self.value(child))
         return self.flow.add("other", parts, parts)
 
