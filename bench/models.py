@@ -3,6 +3,8 @@
 The weights are random. Each block is compiled, and a step is one CUDA graph. `eager` is the same
 step with neither. The difference is that of the fused model's output from the unfused one's. The
 last columns count the compiled step's kernels, and say where its time goes. Times are in µs.
+
+A scheme such as w4a16-g128+int8 adds quantize_inputs. A CPU's profile misses eager products.
 """
 
 import gc
@@ -17,7 +19,7 @@ from timing import make_parser, microseconds, microseconds_on_host, start_on, wa
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
-from nibblemm.torch import fuse, overlap_launches, quantize_model
+from nibblemm.torch import fuse, overlap_launches, quantize_inputs, quantize_model
 
 KINDS = {
     "attention": r"^(?!triton).*(flash|fmha|sdpa|attention)",
@@ -85,7 +87,10 @@ QWEN3_30B |= {"num_attention_heads": 32, "num_key_value_heads": 4}
 QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8}
 llama = partial(language_model, "llama", LLAMA_3_8B)
 MODELS: dict[str, tuple[Callable[[bool], Case], str]] = {
-    "llama-prefill": (partial(llama, 4096), "w4a8 w4a8-h64 w8a8-h64 w4a8-g128 fp8-b128"),
+    "llama-prefill": (
+        partial(llama, 4096),
+        "w4a8 w4a8-h64 w8a8-h64 w4a8-g128 fp8-b128 w4a16-g128+int8",
+    ),
     "llama-1": (partial(llama, 1), "w4a16-g128 w4a8"),
     "llama-64": (partial(llama, 64), "w4a16-g128 w4a8"),
     "flux": (flux, "w4a8 w8a8-h64 fp8"),
@@ -142,7 +147,9 @@ def main() -> None:
             with args.device:
                 case = build(args.tiny)
             if scheme != "bf16":
-                quantize_model(case.model, scheme)
+                weights, _, inputs = scheme.partition("+")
+                quantize_model(case.model, weights)
+                quantize_inputs(case.model, inputs or None)
             overlap_launches(case.model.eval(), args.overlap)
             outputs = []
             for is_fused in ("no",) if scheme == "bf16" else ("no", "yes"):

@@ -14,8 +14,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import nibblemm as nm
-from nibblemm.torch import fuse, overlap_launches, unfuse
-from nibblemm.torch._fusion.codes import quantize_in_torch
+from nibblemm.torch import fuse, overlap_launches, quantize_inputs, unfuse
+from nibblemm.torch._fusion.codes import quantize_in_torch, treatment_of
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,28 @@ def growing_a_tuple(self, x):
     return outputs[0]
 
 
+def settled_conditions(self, x):
+    def halved(y):
+        return y / 2
+
+    y = halved(self.a(x))
+    if not self.training:
+        y = y - (self.b(x) if self.b is not None else 0)
+    return y if x.ndim == 2 else y - self.c(x)
+
+
+def closure(self, x):
+    def peek():
+        return y - 1
+
+    y = self.a(x)
+    z = peek()
+    return (y + x) * z
+
+
 FLOWS = {
+    settled_conditions: ["64"],
+    closure: ["32"],
     up_first: ["64 gated gelu"],
     parallel_branches: ["32 residual", "32", "32 residual"],
     sums_used_again: ["64"],
@@ -206,7 +227,7 @@ def test_torch_gives_the_librarys_codes(device, scheme, dtype):
     x[0], x[1, 3], x[2, 200] = 0, torch.inf, torch.nan
     x[3] = torch.arange(256) - 127.5  # ties
     x, w = x.to(device, dtype), make_weight(scheme, 8, 256, device)
-    got, wanted = quantize_in_torch(x, w._format), nm.quantize_activations(x, w)
+    got, wanted = quantize_in_torch(x, treatment_of(w._format, 0)), nm.quantize_activations(x, w)
     assert torch.equal(got[0].view(torch.uint8), wanted[0].view(torch.uint8))
     torch.testing.assert_close(got[1], wanted[1], rtol=0, atol=0, equal_nan=True)
 
@@ -227,6 +248,46 @@ def test_blocks_compile_once_and_quantize_with_their_norms(device):
     assert seen == ["128 x_scales", "64 residual", "192 gated silu x_scales", "64 residual"]
     assert len(graphs) == 1 and "quantize_activations" not in graphs[0].code
     assert_agree(plain, fused, inputs)
+
+
+@pytest.mark.parametrize("fuses_first", [False, True])
+def test_quantize_inputs_acts_in_either_order(device, fuses_first):
+    plain, fused, inputs = llama(device=device)
+    if not fuses_first:
+        unfuse(fused)
+    for model in (plain, fused):
+        quantize_inputs(model, "int8", min_rows=6)
+    if not fuses_first:
+        assert "codes with the norm" in repr(fuse(fused))
+    assert products_of(fused, inputs) == [
+        "128 int8_x",
+        "64 int8_x residual",
+        "192 gated int8_x silu",
+        "64 int8_x residual",
+    ]
+    assert_agree(plain, fused, inputs)
+    assert products_of(fused, {"input_ids": inputs["input_ids"][:, :5]}) == LLAMA
+
+
+def test_compiled_codes_follow_quantize_inputs(device):
+    def forward(self, x):
+        x = functional.layer_norm(x, (32,))
+        return self.a(x) - self.b(x) * self.c(x)
+
+    plain, fused = twins(reads(forward)(), {"a": "w4a8-g32", "*": "nf4-g32"}, device)
+    for model in (plain, fused):
+        quantize_inputs(model, "fp8", min_rows=4)
+    coded = " x_scales" * (device.type == "cpu" or torch.cuda.get_device_capability() >= (8, 9))
+    for dynamic, rows, wanted in [
+        (False, 4, [f"32 fp8_x{coded}", f"64 fp8_x{coded}"]),
+        (False, 3, ["32 x_scales", "64"]),
+        (True, 5, ["32 fp8_x", "64 fp8_x"]),
+        (True, 2, ["32", "64"]),
+    ]:
+        compiled = torch.compile(fused, fullgraph=True, dynamic=dynamic, backend="eager")
+        inputs = {"x": torch.randn(rows, 32, device=device)}
+        assert products_of(compiled, inputs) == wanted
+        assert_agree(plain, compiled, inputs)
 
 
 @pytest.mark.parametrize("how", ["eager", "checkpointed", "compiled"])

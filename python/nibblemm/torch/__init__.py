@@ -10,6 +10,7 @@ from nibblemm.torch._fusion.model import Fusions, fuse, unfuse
 from nibblemm.torch._linear import Linear, overlap_launches
 from nibblemm.torch._pretrained import from_pretrained
 from nibblemm.torch._quantize import Report, quantize_model
+from nibblemm.torch._quantize_inputs import quantize_inputs
 from nibblemm.torch._schemes import choose_schemes
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "fuse",
     "load_model",
     "overlap_launches",
+    "quantize_inputs",
     "quantize_model",
     "save_model",
     "unfuse",

@@ -108,12 +108,12 @@ class Linear(Holder, nn.Linear):
         parameters = self._parameters
         return parameters[name] if name in parameters else getattr(self, name)
 
-    def _flags(self, x: Tensor) -> int:
-        """Of any product that this layer runs on `x`, fused or not."""
+    def _flags(self) -> int:
+        """Of any product that this layer runs, fused or not."""
         return self.input_flags | OVERLAP if self.overlap else self.input_flags
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return product(x, self._parameter("weight"), bias, self.kernel_config, self._flags(x))
+        return product(x, self._parameter("weight"), bias, self.kernel_config, self._flags())
 
     def extra_repr(self) -> str:
         fmt = format_of(self._parameters.get("weight"))

@@ -1,47 +1,67 @@
 """X's codes and scales, made ahead of a product."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.fx.experimental import symbolic_shapes
 
 from nibblemm._dtypes import E4M3, I8
 from nibblemm._format import OF_X, SCALE_BLOCK, Format
+from nibblemm._quantize_x import flags_at, x_code_dtype
 
 Codes = tuple[Tensor, Tensor]
 
 
-def treatment_of(fmt: Format) -> tuple[int, int, int] | None:
-    """Equal for weights that take the same codes of X. None if the format alone does not tell."""
-    if not fmt.x_code_dtype or any(name in fmt.members for name in OF_X):
+class Treatment(NamedTuple):
+    """Equal for products that take the same codes of X."""
+
+    dtype: int
+    scale_cols: int
+    hadamard: int
+
+
+def treatment_of(fmt: Format, flags: int) -> Treatment | None:
+    """None if X is not quantized, or if the weight's own values act on it."""
+    dtype = x_code_dtype(fmt, flags)
+    if not dtype or any(name in fmt.members for name in OF_X):
         return None
-    return fmt.x_code_dtype, fmt.x_scale_cols, fmt.hadamard
+    return Treatment(dtype, fmt.x_scale_cols or 1, fmt.hadamard)
 
 
-def is_for_torch(fmt: Format) -> bool:
+def treatment_at(fmt: Format, flags: int, x: Tensor) -> Treatment | None:
+    """None also if it depends on a number of rows that compiled code leaves open."""
+    rows = math.prod(x.shape[:-1])
+    if not is_dynamo_compiling() or symbolic_shapes.has_static_value(rows):
+        return treatment_of(fmt, flags_at(fmt, flags, rows))
+    of_fewest = treatment_of(fmt, flags_at(fmt, flags, 0))
+    return of_fewest if of_fewest == treatment_of(fmt, flags) else None
+
+
+def is_for_torch(treatment: Treatment, k: int) -> bool:
     """Whether `quantize_in_torch` gives its codes."""
-    is_even = fmt.x_scale_cols == 1 or fmt.k % SCALE_BLOCK == 0
-    return (
-        bool(treatment_of(fmt)) and fmt.x_code_dtype in (I8, E4M3) and not fmt.hadamard and is_even
-    )
+    is_even = treatment.scale_cols == 1 or k % SCALE_BLOCK == 0
+    return treatment.dtype in (I8, E4M3) and not treatment.hadamard and is_even
 
 
-def suits_compiler(fmt: Format, x: Tensor) -> bool:
+def suits_compiler(treatment: Treatment, x: Tensor) -> bool:
     """Whether a compiler can put `quantize_in_torch` into the kernel that writes X."""
-    if not is_dynamo_compiling() or is_exporting() or not is_for_torch(fmt):
+    if not is_dynamo_compiling() or is_exporting() or not is_for_torch(treatment, x.shape[-1]):
         return False
-    is_plain = fmt.x_code_dtype == I8 or not x.is_cuda
-    return is_plain or torch.cuda.get_device_capability(x.device) >= (
-        8,
-        9,
-    )  # as Triton's e4m3 needs
+    needs_ada = treatment.dtype == E4M3 and x.is_cuda  # for Triton's e4m3
+    return not needs_ada or torch.cuda.get_device_capability(x.device) >= (8, 9)
 
 
-def quantize_in_torch(x: Tensor, fmt: Format) -> Codes:
+def quantize_in_torch(x: Tensor, treatment: Treatment) -> Codes:
     """The arithmetic of src/portable/activations.h."""
-    is_int8 = fmt.x_code_dtype == I8
-    groups = x.float().unflatten(-1, (fmt.x_scale_cols, -1))
+    is_int8 = treatment.dtype == I8
+    groups = x.float().unflatten(-1, (treatment.scale_cols, -1))
     largest = groups.abs().amax(-1, keepdim=True)
-    scales = torch.where(largest < torch.inf, largest / (127.5 if is_int8 else 448.0), torch.nan)
+    # By a plain number, torch would multiply by the reciprocal on a GPU.
+    limit = largest.new_full((), 127.5 if is_int8 else 448.0)
+    scales = torch.where(largest < torch.inf, largest / limit, torch.nan)
     ratios = torch.where(scales > 0, groups / scales, 0.0).flatten(-2)
     if is_int8:
         return ratios.round().clamp(-128, 127).to(torch.int8), scales.squeeze(-1)

@@ -31,7 +31,9 @@ class Fusions:
 def _in_effect(layer: Any, kinds: set[Kind]) -> tuple[str, ...]:
     """The others act once the layer quantizes X."""
     fmt = layer.weight._format
-    applies = {Kind.CODES: treatment_of(fmt), Kind.NORM: is_for_torch(fmt)}
+    treatment = treatment_of(fmt, layer._flags())
+    with_norm = Kind.NORM in kinds and treatment and is_for_torch(treatment, fmt.k)
+    applies = {Kind.NORM: with_norm, Kind.CODES: with_norm or (treatment and fmt.x_code_dtype)}
     return tuple(kind.value for kind in Kind if kind in kinds and applies.get(kind, True))
 
 

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from nibblemm._dtypes import dtype_id
 from nibblemm._product import Product
 from nibblemm._torch import dispatch
-from nibblemm.torch._fusion.codes import Codes, quantize_in_torch, suits_compiler, treatment_of
+from nibblemm.torch._fusion.codes import Codes, quantize_in_torch, suits_compiler, treatment_at
 from nibblemm.torch._joint import Part, own_columns
 from nibblemm.torch._parameter import autocast, runs_packed
 
@@ -48,7 +48,7 @@ class Call:
         x = autocast(given) if _is_any_autocast_enabled() else given
         self.layer, self.given, self.x, self.sharers = layer, given, x, sharers
         self.storage, self.bias = weight._storage, layer._parameter("bias")
-        self.flags = layer._flags(x)
+        self.flags = layer._flags()
 
     def alone(self, flags: int = 0, residual: Tensor | None = None) -> Tensor:
         """Not for a part of a joint."""
@@ -73,7 +73,7 @@ class Call:
                 return False
             if part.joint is not joint or part.start != start:
                 return False
-            if layer.kernel_config is not None or layer._flags(self.x) != self.flags:
+            if layer.kernel_config is not None or layer._flags() != self.flags:
                 return False
             start += part.format.n
         return start == joint.format.n
@@ -105,14 +105,14 @@ class Call:
     def _codes(self, weight: Any) -> Codes | None:
         """None if the product had best quantize X itself."""
         fmt, x = weight.format, self.x
-        in_torch = self.layer.follows_norm and suits_compiler(fmt, x)
-        if not (in_torch or self.sharers) or (treatment := treatment_of(fmt)) is None:
+        if not (self.layer.follows_norm or self.sharers):
+            return None
+        if (treatment := treatment_at(fmt, self.flags, x)) is None:
             return None
         results = self.sharers.results_for(self.given) if self.sharers else {}
         if (key := (x.dtype, *treatment)) not in results:
-            results[key] = (
-                quantize_in_torch(x, fmt)
-                if in_torch
-                else dispatch.quantize_activations(fmt, weight.values, x, False)
-            )
-        return results[key]
+            if self.layer.follows_norm and suits_compiler(treatment, x):
+                results[key] = quantize_in_torch(x, treatment)
+            elif self.sharers and treatment.dtype == fmt.x_code_dtype:
+                results[key] = dispatch.quantize_activations(fmt, weight.values, x, False)
+        return results.get(key)
