@@ -5,7 +5,6 @@ import pytest
 import torch
 from makers import CASES, assert_decodes_as_its_maker_does, layer_of, read
 
-from nibblemm.checkpoints import gguf as gguf_reader
 from nibblemm.checkpoints._config import reader_for
 
 GPTQ, AWQ, NF4 = "gptq-v1-4bit-g32-act", "awq-g32", "bitsandbytes-nf4-b64-nested"
@@ -246,30 +245,3 @@ def test_llm_int8_in_a_tiled_order_is_refused():
     tensors, config = layer_of("bitsandbytes-int8")
     with pytest.raises(ValueError, match="weight_format is not 0"):
         read(tensors | {"weight_format": torch.tensor(2, dtype=torch.uint8)}, config)
-
-
-def test_gguf_tensors_decode_as_the_gguf_package_does(tmp_path):
-    gguf = pytest.importorskip("gguf")
-    types, random = gguf.GGMLQuantizationType, np.random.default_rng(0)
-    dense = random.standard_normal((5, 96), np.float32)
-    data = {name: gguf.quantize(dense, types[name]) for name in ("Q4_0", "Q8_0", "Q4_1", "F32")}
-    data["IQ4_NL"] = data["Q4_0"]  # which the package cannot make; it has the same blocks
-    writer = gguf.GGUFWriter(path := tmp_path / "model.gguf", "llama")
-    for name, blocks in data.items():
-        writer.add_tensor(name, blocks, raw_dtype=types[name])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-    with pytest.warns(UserWarning, match="1 quantized tensors are not read, such as Q4_1"):
-        weights = gguf_reader.load(path)
-    assert weights.keys() == {"Q4_0", "Q8_0", "IQ4_NL"}
-    for name, weight in weights.items():
-        np.testing.assert_array_equal(weight.dequantize(), gguf.dequantize(data[name], types[name]))
-    for name, message in (("Q4_1", "Q4_1: its type is Q4_1"), ("other", "no tensor other")):
-        with pytest.raises(ValueError, match=message):
-            gguf_reader.load(path, [name])
-    (short := tmp_path / "short.gguf").write_bytes(path.read_bytes()[:-200])
-    with pytest.raises(ValueError, match="not a whole GGUF file"):
-        gguf_reader.load(short)

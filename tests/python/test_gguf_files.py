@@ -1,11 +1,13 @@
-"""GGUF's container: split files, stacks, and damage."""
+"""GGUF's types and its container: split files, stacks, and damage."""
 
 import struct
 
+import numpy as np
 import pytest
 import torch
-from gguf_files import decoded, gguf, random_blocks, write
+from gguf_files import TYPES, decoded, gguf, random_blocks, write
 
+from nibblemm.checkpoints._gguf_types import SCHEMES
 from nibblemm.checkpoints.gguf import load, read
 
 TENSORS = {
@@ -20,6 +22,29 @@ def assert_has_all(weights):
     assert weights.keys() == TENSORS.keys()
     for name, weight in weights.items():
         assert torch.equal(torch.as_tensor(weight.dequantize()), decoded(*TENSORS[name]))
+
+
+@pytest.mark.parametrize("kind", SCHEMES)
+def test_any_blocks_decode_as_the_gguf_package_does(kind, tmp_path):
+    columns, size = gguf.GGML_QUANT_SIZES[TYPES[kind]]
+    blocks = np.random.default_rng(0).integers(256, size=(1000, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = decoded(kind, blocks).abs().amax(1)
+    usable = blocks[((largest > 1e-9) & (largest < 1e9)).numpy()]
+    data = usable[: 5 * 512 // columns].reshape(5, -1)
+    weight = load(write(tmp_path / "model.gguf", "llama", {}, {"w": (kind, data)}))["w"]
+    assert (weight.scheme, weight.shape) == (SCHEMES[kind], (5, 512))
+    np.testing.assert_array_equal(weight.dequantize(), decoded(kind, data))
+
+
+def test_another_type_is_left_or_refused(tmp_path):
+    others = {"rare": random_blocks("Q2_K", 2, 256), "dense": ("F32", np.ones((2, 32), "f"))}
+    path = write(tmp_path / "model.gguf", "llama", {}, TENSORS | others)
+    with pytest.warns(UserWarning, match=r"1 quantized tensors are not read, such as rare \(Q2_K"):
+        assert_has_all(load(path))
+    for name, message in (("rare", "rare: its type is Q2_K"), ("other", "no tensor other")):
+        with pytest.raises(ValueError, match=message):
+            load(path, [name])
 
 
 def test_matrices_and_stacks(tmp_path):
