@@ -44,10 +44,11 @@ PORTABLE int64_t strip_bytes(const layout *l) {
     return strip_size(multiplies_integers(l), has_halves(l));
 }
 
-/* Those of one chunk, `row` rows after the strip `first`. */
-PORTABLE const int32_t *corrections_at(bool halves, const uint8_t *first, int row, uint64_t chunk) {
+/* That of a chunk or of its half, `row` rows after the chunk's strip `first`. */
+PORTABLE const int32_t *correction_at(bool halves, const uint8_t *first, int row, uint64_t chunk,
+                                      int half) {
     const integer_strip *strip = (const integer_strip *)(first + row * strip_size(true, halves));
-    return &strip->corrections[halves ? 2 * chunk : chunk];
+    return &strip->corrections[halves ? chunk % BLOCK_CHUNKS * 2 + half : chunk % BLOCK_CHUNKS];
 }
 
 /* A table for integer products: entry i stands for entries[i] * unit. */

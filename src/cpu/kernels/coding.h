@@ -116,6 +116,9 @@ PORTABLE int dot_chunks(coding c, const layout *l) {
     return c.halves || (NARROW_DOT && !dot_depth(c)) ? 1 : group_chunks(l);
 }
 
+/* The steps that add_dots() takes at once. */
+PORTABLE int dot_steps(int depth) { return depth ? depth : 1; }
+
 /* Adds the products of `depth` steps to int32 sums, or at depth 0 those of one to dot()'s own. */
 PORTABLE words add_dots(int depth, words sums, const words *steps, const words *x) {
     if (!depth) return in_register(dot(sums, steps[0], x[0]));
@@ -124,7 +127,14 @@ PORTABLE words add_dots(int depth, words sums, const words *steps, const words *
     return in_register(sums + widen_sums(narrow, 1));
 }
 
-/* add_dots()'s sums as int32. */
-PORTABLE words whole_sums(int depth, words sums) { return depth ? sums : widen_sums(sums, 1); }
+/* add_dots()'s sums, before and after. Narrow ones cannot start from their correction, and VNNI's
+ * start faster from zero. */
+PORTABLE words start_sums(int depth, const int32_t *correction) {
+    return depth ? broadcast(correction) : (words){0};
+}
+
+PORTABLE floats end_sums(int depth, words sums, const int32_t *correction) {
+    return to_floats(depth ? sums : widen_sums(sums, 1) + broadcast(correction));
+}
 
 #endif

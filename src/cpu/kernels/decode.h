@@ -5,9 +5,11 @@
 #include "cpu/kernels/group_terms.h"
 #include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/widen.h"
+#include "portable/codes.h"
 
 typedef struct decoder {
     words table[TABLE_VECTORS]; /* of integers, the first has all in each 16 bytes */
+    words implied_zeros;        /* floats */
     const float *pairs;
     int bits;
 } decoder;
@@ -15,7 +17,8 @@ typedef struct decoder {
 PORTABLE decoder make_decoder(coding c, const product *p) {
     const layout *l = p->layout;
     const float *table = (const float *)(p->weight + l->table_at);
-    decoder d = {.pairs = table, .bits = l->bits};
+    decoder d = {
+        .implied_zeros = (words)splat((float)implied_zero(l)), .pairs = table, .bits = l->bits};
     if (c.values == VALUES_TABLE && c.integer) {
         cell_bytes entries;
         memcpy(&entries, p->table.entries, sizeof entries);

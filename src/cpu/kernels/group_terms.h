@@ -3,7 +3,6 @@
 #define NMM_CPU_KERNELS_GROUP_TERMS_H
 
 #include "cpu/kernels/coding.h"
-#include "portable/codes.h"
 
 /* By group, then by vector of rows. */
 typedef floats block_terms[2 * BLOCK_CHUNKS][BLOCK_VECTORS];
@@ -46,17 +45,12 @@ PORTABLE void read_terms_as(int dtype, const uint8_t *stored, const uint8_t *sup
 
 enum { SCALES, OFFSETS };
 
-/* One of those two, for whole panels of vectors. Where scales go by row, they are ones. */
+/* One of those two, for whole panels of vectors. */
 ROUTINE void read_terms(const layout *l, const uint8_t *block, int kind, int first, int end,
                         block_terms to) {
     const uint8_t *stored = block + (kind == OFFSETS ? l->zeros_in_block : l->scales_in_block);
     const uint8_t *super_scales = block + l->super_scales_in_block + kind * 2 * BLOCK_ROWS;
     int groups = l->block_groups, dtype = l->scale_dtype;
-    if (!l->group || l->scale_rows > 1) {
-        floats all = splat(l->group ? load_float(stored, dtype, 0) : 1.0F);
-        for (int v = first; v < end; v++) to[0][v] = all;
-        return;
-    }
     static const int dtypes[] = {DTYPE_F16, DTYPE_BF16, DTYPE_I8,
                                  DTYPE_F32, DTYPE_E8M0, DTYPE_E4M3};
     EACH(i, (int)(sizeof dtypes / sizeof *dtypes)) {
@@ -66,18 +60,40 @@ ROUTINE void read_terms(const layout *l, const uint8_t *block, int kind, int fir
     }
 }
 
-/* Among a block's scales, that of one half of a chunk in group `group`. */
-PORTABLE int scale_index(coding c, int group, int half) {
-    return c.halves ? 2 * group + half : group;
+/* Floats, as [groups][BLOCK_ROWS]. */
+typedef struct block_scales {
+    const uint8_t *data;
+    int dtype;
+} block_scales;
+
+/* Those that a block does not hold in that form are put in `room`, for vectors `first` to `end`.
+ * Where scales go by row, they are ones. */
+PORTABLE block_scales find_scales(coding c, const layout *l, const uint8_t *block, int first,
+                                  int end, block_terms room) {
+    const uint8_t *stored = block + l->scales_in_block;
+    if (c.halves || has_byte_scales(l)) {
+        read_terms(l, block, SCALES, first, end, room);
+    } else if (!l->group || l->scale_rows > 1) {
+        floats all = splat(l->group ? load_float(stored, l->scale_dtype, 0) : 1.0F);
+        for (int v = first; v < end; v++) room[0][v] = all;
+    } else {
+        return (block_scales){stored, l->scale_dtype};
+    }
+    return (block_scales){(const uint8_t *)room, DTYPE_F32};
+}
+
+PORTABLE floats load_scales(coding c, block_scales s, int64_t group, int half, int first_row) {
+    return load_floats(s.data, s.dtype,
+                       (c.halves ? 2 * group + half : group) * BLOCK_ROWS + first_row);
 }
 
 /* What decode_part() needs of the zero points of a vector of rows: floats, or for integers what to
  * add to each byte so that it exceeds its weight by integer_excess(). */
-PORTABLE words load_zeros(coding c, const layout *l, const uint8_t *block, int group,
-                          int first_row) {
+PORTABLE words load_zeros(coding c, const layout *l, words implied, const uint8_t *block,
+                          int64_t group, int first_row) {
     if (c.values != VALUES_UNIFORM || (c.integer && !c.zeros)) return (words){0};
-    if (!c.zeros && !l->has_zeros) return (words)splat((float)implied_zero(l));
-    words zeros = load_u8(block + l->zeros_in_block + (int64_t)group * BLOCK_ROWS + first_row);
+    if (!c.zeros && !l->has_zeros) return implied;
+    words zeros = load_u8(block + l->zeros_in_block + group * BLOCK_ROWS + first_row);
     if (!c.integer) return (words)to_floats(zeros);
     return (((1U << l->bits) - 1) - zeros) * 0x01010101U;
 }

@@ -42,19 +42,19 @@ PORTABLE void decode_panel(coding c, const product *p, const uint8_t *block, int
     const decoder d = make_decoder(c, p);
     int chunks = out->chunks, run = !c.integer && p->fixed_order ? group_chunks(&l) : 0;
     for (int first = 0; first < chunks; first += BLOCK_CHUNKS, block += l.block_bytes) {
-        block_terms all_scales;
-        read_terms(p->layout, block, SCALES, first_vector, first_vector + PANEL_VECTORS,
-                   all_scales);
+        block_terms room;
+        block_scales all_scales =
+            find_scales(c, p->layout, block, first_vector, first_vector + PANEL_VECTORS, room);
         KEEP_ROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
             int first_row = (first_vector + v) * LANES;
             cell_buffer buffer;
             const uint8_t *cells = find_cells(c, &l, block, first_row, buffer);
             KEEP_ROLLED for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
                 int group = chunk_group(&l, chunk);
-                words zeros = load_zeros(c, &l, block, group, first_row);
+                words zeros = load_zeros(c, &l, d.implied_zeros, block, group, first_row);
                 floats scales[2];
                 EACH(half, 2) {
-                    scales[half] = all_scales[scale_index(c, group, half)][first_vector + v];
+                    scales[half] = load_scales(c, all_scales, group, half, first_row);
                     if (run || (c.integer && (c.halves || !half)))
                         out->scales[first + chunk][half][v] = scales[half];
                 }

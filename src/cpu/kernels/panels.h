@@ -6,7 +6,8 @@
 #include "cpu/kernels/offsets.h"
 #include "cpu/kernels/panel.h"
 
-#define MICRO_M 6 /* rows of X whose sums stay in registers */
+#define MICRO_M 6      /* rows of X whose sums stay in registers */
+#define DEEP_MICRO_M 4 /* the same, where add_dots() needs registers for narrow sums too */
 
 /* What a micro-kernel is specialized for; a constant, like a coding. */
 typedef struct arithmetic {
@@ -33,7 +34,7 @@ PORTABLE void multiply_steps(arithmetic a, int rows, const words (*steps)[PANEL_
                              const uint8_t *strip, uint64_t first, int count, lookahead *ahead,
                              words partial[][PANEL_VECTORS]) {
     int64_t row_bytes = strip_size(a.integer, a.halves);
-    const int together = a.depth ? a.depth : 1;
+    const int together = dot_steps(a.depth);
     KEEP_ROLLED
     do {
         /* The next rows' strips follow these, and are fetched as fast as these are used. */
@@ -59,12 +60,10 @@ PORTABLE void multiply_steps(arithmetic a, int rows, const words (*steps)[PANEL_
 }
 
 /* Adds the sums of a run of chunks to those of the tile. */
-PORTABLE void add_run(arithmetic a, int rows, const panel *w, strips x, uint64_t chunk, int plane,
-                      words partial[][PANEL_VECTORS], words (*sums)[PANEL_VECTORS]) {
+PORTABLE void add_run(arithmetic a, int rows, const panel *w, const uint8_t *strip, uint64_t chunk,
+                      int plane, words partial[][PANEL_VECTORS], words (*sums)[PANEL_VECTORS]) {
     EACH(row, rows)
         EACH(v, PANEL_VECTORS) {
-            const int32_t *corrections =
-                corrections_at(a.halves, chunk_strip(x, chunk), row, chunk % BLOCK_CHUNKS);
             words *sum = &sums[row][v];
             if (a.fixed_order) {
                 floats scale = w->scales[chunk][plane][v];
@@ -74,9 +73,9 @@ PORTABLE void add_run(arithmetic a, int rows, const panel *w, strips x, uint64_t
             } else if (!a.grouped) {
                 *sum += widen_sums(partial[row][v], plane_factor(plane));
             } else {
-                words exact = whole_sums(a.depth, partial[row][v]) + broadcast(&corrections[plane]);
-                *sum =
-                    (words)multiply_add(to_floats(exact), w->scales[chunk][plane][v], (floats)*sum);
+                const int32_t *correction = correction_at(a.halves, strip, row, chunk, plane);
+                floats exact = end_sums(a.depth, partial[row][v], correction);
+                *sum = (words)multiply_add(exact, w->scales[chunk][plane][v], (floats)*sum);
             }
         }
     __asm__("" ::: "memory"); /* sums kept in registers across runs would only be spilled */
@@ -87,21 +86,27 @@ PORTABLE void micro_kernel(arithmetic a, int rows, const panel *w, int run, stri
                            lookahead *ahead, words (*sums)[PANEL_VECTORS]) {
     const words(*steps)[PANEL_VECTORS] = w->steps;
     for (uint64_t first = 0, chunks = w->chunks; first < chunks; first += run) {
+        const uint8_t *strip = chunk_strip(x, first);
         KEEP_ROLLED
         for (int plane = 0; plane < a.planes; plane++) {
             words partial[MICRO_M][PANEL_VECTORS];
-            EACH(row, rows)
-                EACH(v, PANEL_VECTORS) partial[row][v] = (words){0};
-            /* Under a fixed order the planes are chains, each in one piece. */
-            int count = a.fixed_order ? run * CHAIN_STEPS : plane_steps(a.integer), done = 0;
-            if (a.halves) count /= 2;
+            EACH(row, rows) {
+                words start = {0};
+                if (a.grouped)
+                    start = start_sums(a.depth, correction_at(a.halves, strip, row, first, plane));
+                EACH(v, PANEL_VECTORS) partial[row][v] = start;
+            }
+            /* A group lies in one strip, and each of its halves or chains in one piece. */
+            bool is_group = a.grouped || a.fixed_order;
+            int count = plane_steps(a.integer), done = 0;
+            if (is_group) count = count / a.planes * run;
             do {
                 uint64_t chunk = first + done, word = chunk % BLOCK_CHUNKS * plane_steps(a.integer);
-                if (a.fixed_order || a.halves) word += (uint64_t)plane * count;
+                if (is_group) word += (uint64_t)plane * count;
                 multiply_steps(a, rows, steps, chunk_strip(x, chunk), word, count, ahead, partial);
                 steps += count;
-            } while (!a.fixed_order && !a.halves && ++done < run);
-            add_run(a, rows, w, x, first, plane, partial, sums);
+            } while (!is_group && ++done < run);
+            add_run(a, rows, w, strip, first, plane, partial, sums);
         }
     }
 }
@@ -111,10 +116,11 @@ PORTABLE void multiply_panel(arithmetic a, const layout *l, const panel *w, stri
     int run = a.integer && (a.grouped || NARROW_DOT) ? dot_chunks(coding_of(l), l) : w->chunks;
     if (a.halves || (a.integer && NARROW_DOT && !a.depth)) run = 1; /* the same, as a constant */
     if (a.fixed_order) run = group_chunks(l);
+    const int most = a.depth ? DEEP_MICRO_M : MICRO_M;
     while (rows) {
         /* Few rows have too few sums to hide a multiplier's latency, so the last two share. */
-        int taken = rows <= MICRO_M ? rows : (int)smaller(MICRO_M, (rows + 1) / 2);
-        EACH(i, MICRO_M) {
+        int taken = rows <= most ? rows : (int)smaller(most, (rows + 1) / 2);
+        EACH(i, most) {
             if (taken == i + 1) micro_kernel(a, i + 1, w, run, x, &ahead, sums);
         }
         x.first += taken * strip_size(a.integer, a.halves);

@@ -9,6 +9,7 @@
 
 /* A core reads several distant runs faster than one, so a tile's row blocks take turns. */
 #define TURN_BYTES 256
+#define AHEAD_BYTES (3 * CELL_STRIDE)
 
 /* `x` meets the low and the high nibbles. 8-bit codes meet only the first. */
 PORTABLE words add_products(coding c, words sums, const words steps[2], const words x[2]) {
@@ -24,7 +25,7 @@ PORTABLE words add_products(coding c, words sums, const words steps[2], const wo
 
 PORTABLE void take_turn(coding c, int rows, const uint8_t *cells, const words x[][2],
                         words *quads) {
-    prefetch_lines(&(lookahead){.at = (uintptr_t)cells + CELL_STRIDE}, TURN_BYTES / LINE_BYTES);
+    prefetch_lines(&(lookahead){.at = (uintptr_t)cells + AHEAD_BYTES}, TURN_BYTES / LINE_BYTES);
     EACH(v, TURN_BYTES / VECTOR_BYTES) {
         words steps[4];
         decode_part(c, NULL, (code_word){load_words(cells + v * sizeof(words))}, 0, (words){0},
