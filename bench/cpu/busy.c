@@ -1,4 +1,5 @@
-/* Processes that compete for the cores while they are told to. */
+/* Who else gets the cores: processes that compete while they are told to, or nobody. */
+#include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -24,4 +25,11 @@ void start_busy_processes(int wanted) {
 
 void set_busy(bool busy) {
     for (int i = 0; i < count; i++) kill(processes[i], busy ? SIGCONT : SIGSTOP);
+}
+
+void set_real_time(int threads, bool real_time) {
+    struct sched_param priority = {.sched_priority = real_time ? 50 : 0};
+#pragma omp parallel num_threads(threads)
+    if (sched_setscheduler(0, real_time ? SCHED_FIFO : SCHED_OTHER, &priority) != 0)
+        die("cannot change to real-time priority");
 }

@@ -8,14 +8,14 @@
 
 typedef struct workload {
     int64_t m, n, k;
-    const float *x, *w;
+    const float *x, *w; /* from -1 to 1 */
     int threads;
     size_t rotation_bytes; /* copies of a weight fill this much, so that none stays in cache */
     const char *config;    /* nibblemm's; NULL for its own choice */
 } workload;
 
 typedef struct contender {
-    const char *name;
+    const char *name, *note; /* the note may be NULL */
     size_t weight_bytes;
     int copies;
     const float *y; /* where run() leaves its result; NULL if it has none */
@@ -24,9 +24,10 @@ typedef struct contender {
     void (*destroy)(struct contender *c);
 } contender;
 
+/* "+int8" after the scheme asks for quantize_x. */
 contender with_nibblemm(const workload *w, const char *scheme);
-contender with_ggml_q4_0(const workload *w);
-contender with_ggml_q8_0(const workload *w);
+/* It is repacked wherever ggml can do that on this CPU. */
+contender with_ggml(const workload *w, const char *type_name);
 contender with_openblas(const workload *w);
 /* Computes nothing: it reads as many bytes as a 4-bit weight has. */
 contender read_memory(const workload *w);
@@ -40,6 +41,8 @@ void describe_openblas(void);
 /* They start idle, and end with the program. */
 void start_busy_processes(int wanted);
 void set_busy(bool busy);
+/* Lets no ordinary process take the cores of that many threads. It needs the right to do so. */
+void set_real_time(int threads, bool real_time);
 
 _Noreturn void die(const char *message);
 void *allocate(size_t bytes);

@@ -15,14 +15,17 @@
 #define PAUSE_MICROSECONDS 120000 /* lets the last contender's threads stop spinning */
 #define MAX_ERROR 0.75            /* above any scheme's rounding, and below a wrong product */
 
-enum { OPENBLAS, Q4_0, Q8_0, READ, BASELINES };
+/* After these come ggml's types, and then the schemes. */
+enum { READ, OPENBLAS, BASELINES, MAX_CONTENDERS = BASELINES + 2 * MAX_CHOICES };
 
-static const char usage[] = "usage: versus [--scheme NAME]... [--shape MxNxK]... [--threads N] "
-                            "[--rounds N] [--config NAME] [--busy PROCESSES]";
+static const char usage[] =
+    "usage: versus [--scheme NAME[+int8]]... [--ggml TYPE]... [--shape MxNxK]... "
+    "[--threads N] [--rounds N] [--config NAME] [--busy PROCESSES] [--real-time]";
 
 typedef struct options {
-    const char *schemes[MAX_CHOICES], *shapes[MAX_CHOICES], *config;
-    int scheme_count, shape_count, threads, rounds, busy;
+    const char *schemes[MAX_CHOICES], *types[MAX_CHOICES], *shapes[MAX_CHOICES], *config;
+    int scheme_count, type_count, shape_count, threads, rounds, busy;
+    bool real_time;
 } options;
 
 void die(const char *message) {
@@ -90,29 +93,35 @@ static double mean(timing t) { return t.total / t.calls; }
 static void compare(const options *o, workload w) {
     w.x = random_floats(w.m * w.k, 1);
     w.w = random_floats(w.n * w.k, 2);
-    contender all[BASELINES + MAX_CHOICES] = {with_openblas(&w), with_ggml_q4_0(&w),
-                                              with_ggml_q8_0(&w), read_memory(&w)};
+    contender all[MAX_CONTENDERS] = {read_memory(&w), with_openblas(&w)};
     int count = BASELINES;
+    for (int i = 0; i < o->type_count; i++) all[count++] = with_ggml(&w, o->types[i]);
     for (int i = 0; i < o->scheme_count; i++) all[count++] = with_nibblemm(&w, o->schemes[i]);
 
-    timing times[BASELINES + MAX_CHOICES] = {0}, busy[BASELINES + MAX_CHOICES] = {0};
+    timing times[MAX_CONTENDERS] = {0}, busy[MAX_CONTENDERS] = {0};
     for (int round = 0; round < o->rounds; round++) {
         for (int i = 0; i < count; i++) {
+            if (o->real_time) set_real_time(o->threads, true);
             take_turn(&all[i], false, &times[i]);
+            if (o->real_time) set_real_time(o->threads, false);
             if (o->busy) take_turn(&all[i], true, &busy[i]);
         }
     }
 
-    printf("\n%lldx%lldx%lld\n%-20s %9s %9s %7s %7s %7s %7s %7s %7s%s\n", (long long)w.m,
-           (long long)w.n, (long long)w.k, "", "best ms", "mean ms", "GB/s", "of read", "x Q4_0",
-           "x Q8_0", "x fp32", "error", o->busy ? "  busy: mean ms  slowdown" : "");
+    printf("\n%lldx%lldx%lld\n%-25s %9s %9s %7s %7s %7s", (long long)w.m, (long long)w.n,
+           (long long)w.k, "", "best ms", "mean ms", "GB/s", "of read", "error");
+    for (int peer = OPENBLAS; peer < BASELINES + o->type_count; peer++)
+        printf("  x %-6s", all[peer].name);
+    printf("%s\n", o->busy ? "  busy: mean ms  slowdown" : "");
     double read_rate = (double)all[READ].weight_bytes / times[READ].best;
     for (int i = 0; i < count; i++) {
         double best = times[i].best, rate = (double)all[i].weight_bytes / best;
         double error = all[i].y ? relative_error(all[i].y, all[OPENBLAS].y, w.m * w.n) : 0;
-        printf("%-20s %9.3f %9.3f %7.1f %6.0f%% %7.2f %7.2f %7.2f %7.3f", all[i].name, best * 1e3,
-               mean(times[i]) * 1e3, rate / 1e9, rate / read_rate * 100, times[Q4_0].best / best,
-               times[Q8_0].best / best, times[OPENBLAS].best / best, error);
+        printf("%s %-*s %9.3f %9.3f %7.1f %6.0f%% %7.3f  ", all[i].name,
+               24 - (int)strlen(all[i].name), all[i].note ? all[i].note : "", best * 1e3,
+               mean(times[i]) * 1e3, rate / 1e9, rate / read_rate * 100, error);
+        for (int peer = OPENBLAS; peer < BASELINES + o->type_count; peer++)
+            printf("%10.2f", times[peer].best / best);
         if (o->busy) printf(" %14.3f %9.2f", mean(busy[i]) * 1e3, mean(busy[i]) / mean(times[i]));
         printf("\n");
         if (!(error < MAX_ERROR)) die("that result is wrong");
@@ -133,15 +142,14 @@ static int take_number(const char **text, char separator) {
 }
 
 static options parse(int argc, char **argv) {
-    static const struct option flags[] = {{"scheme", 1, NULL, 's'},
-                                          {"shape", 1, NULL, 'm'},
-                                          {"threads", 1, NULL, 't'},
-                                          {"rounds", 1, NULL, 'r'},
-                                          {"config", 1, NULL, 'c'},
-                                          {"busy", 1, NULL, 'b'},
-                                          {0}};
+    static const struct option flags[] = {
+        {"scheme", 1, NULL, 's'}, {"shape", 1, NULL, 'm'},     {"threads", 1, NULL, 't'},
+        {"rounds", 1, NULL, 'r'}, {"config", 1, NULL, 'c'},    {"busy", 1, NULL, 'b'},
+        {"ggml", 1, NULL, 'g'},   {"real-time", 0, NULL, 'p'}, {0}};
     options o = {
-        .schemes = {"w4a8", "w4a4", "w4a8-g32", "w8a8", "w4a16-g128", "nf4-g64"},
+        .schemes = {"w4a8", "w4a4", "w4a8-g32", "w8a8", "w4a16-g128", "nf4-g64", "w4a16-g32+int8",
+                    "nf4-g64+int8", "q4_k+int8", "q6_k+int8"},
+        .types = {"Q4_0", "IQ4_NL", "Q4_K", "Q6_K", "Q8_0"},
         .shapes = {"1x4096x4096", "16x4096x4096", "256x4096x4096", "1x14336x4096", "16x14336x4096",
                    "256x14336x4096"},
         .threads = omp_get_max_threads(),
@@ -151,6 +159,8 @@ static options parse(int argc, char **argv) {
         const char *value = optarg;
         if (flag == 's' && o.scheme_count < MAX_CHOICES) o.schemes[o.scheme_count++] = value;
         else if (flag == 'm' && o.shape_count < MAX_CHOICES) o.shapes[o.shape_count++] = value;
+        else if (flag == 'g' && o.type_count < MAX_CHOICES) o.types[o.type_count++] = value;
+        else if (flag == 'p') o.real_time = true;
         else if (flag == 't') o.threads = take_number(&value, 0);
         else if (flag == 'r') o.rounds = take_number(&value, 0);
         else if (flag == 'c') o.config = value;
@@ -160,6 +170,8 @@ static options parse(int argc, char **argv) {
     if (optind < argc || o.busy > MAX_BUSY) die(usage);
     if (!o.scheme_count)
         while (o.schemes[o.scheme_count]) o.scheme_count++;
+    if (!o.type_count)
+        while (o.types[o.type_count]) o.type_count++;
     if (!o.shape_count)
         while (o.shapes[o.shape_count]) o.shape_count++;
     return o;

@@ -4,7 +4,7 @@
 #include "contender.h"
 
 #define RUNS 4 /* that a thread reads side by side; one alone understates the bandwidth */
-#define PREFETCH_LINES 8
+#define PREFETCH_LINES 48
 
 typedef uint64_t line __attribute__((vector_size(64)));
 
@@ -43,7 +43,7 @@ static void destroy(contender *c) {
 contender read_memory(const workload *w) {
     state *s = allocate(sizeof *s);
     size_t bytes = (size_t)(w->n * w->k / 2) / (RUNS * sizeof(line)) * RUNS * sizeof(line);
-    contender c = {"read only", bytes, copies_for(w, bytes), NULL, s, run, destroy};
+    contender c = {"read only", NULL, bytes, copies_for(w, bytes), NULL, s, run, destroy};
     s->lines = replicate(&c, w->w);
     s->threads = w->threads;
     return c;

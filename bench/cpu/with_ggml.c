@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "contender.h"
 
@@ -50,11 +51,35 @@ static struct ggml_context *tensor_context(int copies) {
     return ggml_init((struct ggml_init_params){.mem_size = (copies + 1) * each, .no_alloc = true});
 }
 
-static contender with_ggml(const workload *w, const char *name, enum ggml_type type, bool repack) {
-    if (w->k % ggml_blck_size(type) || w->n % 8) die("ggml needs K in 32s and N in 8s");
+static enum ggml_type find_type(const char *name) {
+    for (int type = 0; type < GGML_TYPE_COUNT; type++)
+        if (ggml_type_name(type) && ggml_is_quantized(type) &&
+            !strcasecmp(ggml_type_name(type), name))
+            return type;
+    die("ggml has no quantized type of that name");
+}
+
+static bool repacks(const workload *w, enum ggml_type type) {
+    struct ggml_context *context = tensor_context(1);
+    struct ggml_tensor *weight = ggml_new_tensor_2d(context, type, w->k, w->n);
+    ggml_backend_buffer_t buffer =
+        ggml_backend_alloc_ctx_tensors_from_buft(context, repacking_buffers());
+    bool has_kernel = buffer && weight->extra;
+    ggml_backend_buffer_free(buffer);
+    ggml_free(context);
+    return has_kernel;
+}
+
+contender with_ggml(const workload *w, const char *type_name) {
+    enum ggml_type type = find_type(type_name);
+    if (w->k % ggml_blck_size(type) || w->n % 8) die("ggml needs K in whole blocks and N in 8s");
+    bool repack = repacks(w, type);
     state *s = allocate(sizeof *s);
     size_t bytes = ggml_row_size(type, w->k) * w->n;
-    contender c = {name, bytes, copies_for(w, bytes), NULL, s, run, destroy};
+    contender c = {type_name, repack ? "of ggml, repacked" : "of ggml",
+                   bytes,     copies_for(w, bytes),
+                   NULL,      s,
+                   run,       destroy};
     s->backend = ggml_backend_cpu_init();
     ggml_backend_cpu_set_n_threads(s->backend, w->threads);
     s->weights = tensor_context(c.copies);
@@ -81,21 +106,12 @@ static contender with_ggml(const workload *w, const char *name, enum ggml_type t
     ggml_quantize_chunk(type, w->w, quantized, 0, w->n, w->k, NULL);
     for (struct ggml_tensor *weight = ggml_get_first_tensor(s->weights); weight;
          weight = ggml_get_next_tensor(s->weights, weight)) {
-        if (repack && !weight->extra) die("this ggml cannot repack Q4_0 for this CPU");
         ggml_backend_tensor_set(weight, quantized, 0, bytes);
     }
     free(quantized);
     ggml_backend_tensor_set(x, w->x, 0, ggml_nbytes(x));
     c.y = first_y->data;
     return c;
-}
-
-contender with_ggml_q4_0(const workload *w) {
-    return with_ggml(w, "ggml Q4_0 repacked", GGML_TYPE_Q4_0, true);
-}
-
-contender with_ggml_q8_0(const workload *w) {
-    return with_ggml(w, "ggml Q8_0", GGML_TYPE_Q8_0, false);
 }
 
 static void log_errors(enum ggml_log_level level, const char *text, void *unused) {

@@ -30,7 +30,7 @@ contender with_openblas(const workload *w) {
     s->workload = *w;
     s->y = allocate(w->m * w->n * sizeof(float));
     size_t bytes = w->n * w->k * sizeof(float);
-    contender c = {"OpenBLAS fp32", bytes, copies_for(w, bytes), s->y, s, run, destroy};
+    contender c = {"OpenBLAS", "fp32", bytes, copies_for(w, bytes), s->y, s, run, destroy};
     s->weights = replicate(&c, w->w);
     return c;
 }
