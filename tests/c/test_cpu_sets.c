@@ -1,4 +1,5 @@
-/* Each instruction set against the generic one, which runs the code that the GPU runs. */
+/* Each instruction set: its quantizer against the generic one, which runs the code that the GPU
+ * runs, and its sums against the reference and each other. */
 #include "harness.h"
 
 #include <string.h>
@@ -53,6 +54,55 @@ TEST(avx2_quantizes_to_the_same_bytes) { check_quantizer("avx2"); }
 TEST(avx512_quantizes_to_the_same_bytes) { check_quantizer("avx512"); }
 TEST(neon_quantizes_to_the_same_bytes) { check_quantizer("neon"); }
 
+static void fill_bytes(const nmm_array *a, int byte) {
+    memset(a->data, byte, (size_t)(a->rows * a->row_stride));
+}
+
+/* Each config must be right under quantize_x, and all in the same bits. */
+static void check_int8_configs(nmm_context *context, fixture *f) {
+    nmm_problem problem = problem_of(place(f));
+    config_list *list = temporary(1, sizeof *list);
+    assert_ok(list_every_config(context, &problem, NMM_QUANTIZE_X_INT8, list));
+    nmm_array first = {0};
+    for (int i = 0; i < list->count; i++) {
+        nmm_plan_options options = {.config = list->items[i].name, .flags = NMM_QUANTIZE_X_INT8};
+        f->call.y = poisoned(NMM_F32, f->p.m, f->p.n);
+        assert_ok(nmm_linear(context, &f->call, &options));
+        nmm_array y = assert_right(f);
+        if (i) assert_ok(expect_same_bits(options.config, &y, &first));
+        else first = y;
+    }
+}
+
+/* Random codes never fill a 16-bit sum. The least and the greatest ones, all through a row, do. */
+static void check_extreme_codes(const char *arch) {
+    static const char *const schemes[] = {"w4a8-g128", "w4a16", "w4a16-g128-zp", "w3a16-g32-zp",
+                                          "nf4-g128",  "mxfp4", "nvfp4",         "q4_k",
+                                          "q5_1",      "q6_k"};
+    nmm_context *context = open_set(arch, 1);
+    generator g = {3};
+    for (size_t i = 0; i < sizeof schemes / sizeof *schemes; i++) {
+        fixture *f = new_fixture(format_of(schemes[i], 70, 640), 5, NMM_F32, NMM_F32);
+        ref_follow_flags(&f->w, NMM_QUANTIZE_X_INT8);
+        random_x(&g, &f->p, NMM_I8, f->p.m, ANY_VALUES);
+        check_int8_configs(context, f);
+        int most = (1 << f->w.bits) - 1;
+        const int codes[] = {0, most / 2, most}; /* e2m1's greatest is the second */
+        for (int turn = 0; turn < 6; turn++) {
+            fill_bytes(&f->w.plain.codes, codes[turn / 2]);
+            if (f->w.format.has_zeros) fill_bytes(&f->w.plain.zeros, most - codes[turn / 2]);
+            fill_bytes(&f->p.x, turn % 2 ? INT8_MAX : INT8_MIN);
+            check_int8_configs(context, f);
+        }
+    }
+    nmm_context_destroy(context);
+}
+
+TEST(generic_sums_extreme_codes) { check_extreme_codes("generic"); }
+TEST(avx2_sums_extreme_codes) { check_extreme_codes("avx2"); }
+TEST(avx512_sums_extreme_codes) { check_extreme_codes("avx512"); }
+TEST(neon_sums_extreme_codes) { check_extreme_codes("neon"); }
+
 /* More threads cut both M and N finer, and 1030 rows take two slabs of workspace. */
 static void check_threads(nmm_context *context, const char *scheme, int64_t m) {
     const int64_t n = 520, k = 1100;
@@ -100,6 +150,10 @@ int main(int argc, char **argv) {
         RUN(avx2_quantizes_to_the_same_bytes),
         RUN(avx512_quantizes_to_the_same_bytes),
         RUN(neon_quantizes_to_the_same_bytes),
+        RUN(generic_sums_extreme_codes),
+        RUN(avx2_sums_extreme_codes),
+        RUN(avx512_sums_extreme_codes),
+        RUN(neon_sums_extreme_codes),
         RUN(threads_change_no_bit),
         RUN(an_unknown_set_is_refused_with_those_that_work),
     };
