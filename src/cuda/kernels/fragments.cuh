@@ -53,14 +53,14 @@ INLINE uint32_t scale_pair(const block_operands &b, int strip, int group, int ro
 /* From four pairs to two words of bytes. ORDER_BYTES gives them in the order of the columns. The
  * others give a thread the columns of a 16-bit MMA, so X comes as CODES_FOR_FOLDING. */
 INLINE void narrow_to_bytes(uint32_t values[4]) {
-    uint32_t pairs[4];
-    EACH(i, 4) pairs[i] = MMA_IS_INTEGER ? values[i] : pair_to_e4m3(values[i]);
+    bool in_order = ORDER == ORDER_BYTES;
+    uint32_t words[2];
     EACH(i, 2) {
-        values[i] =
-            ORDER == ORDER_BYTES
-                ? pick_bytes(pairs[i], pairs[2 + i], MMA_IS_INTEGER ? 0x6240 : 0x5140)
-                : pick_bytes(pairs[2 * i], pairs[2 * i + 1], MMA_IS_INTEGER ? 0x6420 : 0x5410);
+        uint32_t low = values[in_order ? i : 2 * i], high = values[in_order ? 2 + i : 2 * i + 1];
+        words[i] = MMA_IS_INTEGER ? pick_bytes(low, high, in_order ? 0x6240 : 0x6420)
+                                  : pairs_to_e4m3(low, high);
     }
+    EACH(i, 2) values[i] = in_order && !MMA_IS_INTEGER ? pick_bytes(words[i], 0, 0x3120) : words[i];
 }
 
 INLINE void decode_half(const decoder &d, const block_operands &b, int strip, int half,

@@ -56,11 +56,14 @@ INLINE uint32_t round_pair(int dtype, float low, float high) {
     return pair;
 }
 
-/* From two fp16 values to the low two bytes. It saturates. */
-INLINE uint32_t pair_to_e4m3(uint32_t pair) {
-    uint16_t bytes = 0;
+/* From four fp16 values to four bytes. It saturates. */
+INLINE uint32_t pairs_to_e4m3(uint32_t low, uint32_t high) {
+    uint32_t bytes = 0;
 #if ARCH >= 89
-    asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(bytes) : "r"(pair));
+    asm("{.reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f16x2 a, %1; cvt.rn.satfinite.e4m3x2.f16x2 b, %2;"
+        "mov.b32 %0, {a, b};}"
+        : "=r"(bytes)
+        : "r"(low), "r"(high));
 #endif
     return bytes;
 }
