@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from nibblemm._command import text
 from nibblemm._command.scores import logits_on, scores_of
-from nibblemm.torch import choose_schemes, quantize_model
+from nibblemm.torch import choose_schemes, quantize_inputs, quantize_model
 from nibblemm.torch.transformers import usual_filter
 
 SCHEMES = ["w8a8", "w8a8-h64", "w4a16-g64", "nf4-g64", "w4a8", "w4a8-h64", "w4a4", "w4a4-h64"]
@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--search", action="store_true")
     parser.add_argument("--calibrate", type=int, metavar="TOKENS")
     parser.add_argument("--calibrate-on", choices=("chapters", "code", "own"), default="chapters")
+    parser.add_argument("--quantize-x", nargs="+", default=[], choices=("int8", "fp8"))
     args = parser.parse_args()
     start_on(args.device)
     dense, windows = language_model.load(args)
@@ -48,8 +49,11 @@ def main() -> None:
             scheme = choose_schemes(model, samples, float(name), filter=usual_filter(model))
         quantize_model(model, scheme, search=args.search, calibration=samples)
         seconds = time.perf_counter() - start
-        perplexity, kl = scores_of(logits_on(model, windows), wanted, windows)
-        print(f"| `{name}` | {perplexity:.1f} | {kl:.3f} | {seconds:.0f} |", flush=True)
+        for quantize_x in (None, *args.quantize_x):
+            quantize_inputs(model, quantize_x, min_rows=0)
+            perplexity, kl = scores_of(logits_on(model, windows), wanted, windows)
+            label = f"`{name}`, {quantize_x} X" if quantize_x else f"`{name}`"
+            print(f"| {label} | {perplexity:.1f} | {kl:.3f} | {seconds:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

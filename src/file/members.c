@@ -17,6 +17,7 @@ const member members[] = {
     {MEMBER(perm), IF_PRESENT(has_perm)},
     {MEMBER(x_scale), IF_PRESENT(has_x_scale)},
     {MEMBER(row_scales)},
+    {MEMBER(super_scales), .is_matrix = true},
     {MEMBER(smoothing), IF_PRESENT(has_smoothing)},
     {NULL},
 };

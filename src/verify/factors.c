@@ -37,7 +37,6 @@ static double reach(const ref_weight *w, int64_t row, int64_t col) {
     return fabs(middle) + fabs(middle - ref_offset(w, row, col));
 }
 
-/* Every use of an entry then has the same error. */
 static bool rounds_table(const ref_product *p) {
     return !p->on_gpu && p->weight->x_codes == NMM_I8 && p->weight->kind == CODES_TABLE;
 }
@@ -54,16 +53,17 @@ static void find_slack(const ref_product *p, int64_t row, double rescaled, facto
     const ref_weight *w = p->weight;
     int64_t k = w->format.k;
     double of_row = 0, of_group = 0;
-    f->is_biased = rounds_table(p);
+    /* Every use of a code under one scale has the same error. */
+    f->is_biased = rounds_table(p) || (p->on_gpu && w->by_quantize_x);
     for (int64_t col = 0; col < k; col += w->scale_cols)
         of_row = fmax(of_row, rescaled * reach(w, row, col));
     for (int64_t col = 0; col < k; col++) {
         if (col % w->scale_cols == 0) of_group = rescaled * reach(w, row, col);
         f->slack[col] = w->by_quantize_x ? second_rounding(p, f->values[col], of_group, of_row) : 0;
-        if (f->is_biased) f->slack[col] = copysign(f->slack[col], ref_scale(w, row, col));
         /* A product with the scale and the offset are rounded before they cancel. */
         if (w->has_offsets)
             f->slack[col] += of_group * (unit_roundoff(multiplied_type(p)) + 0x1p-20);
+        if (f->is_biased) f->slack[col] = copysign(f->slack[col], ref_scale(w, row, col));
     }
 }
 

@@ -41,7 +41,7 @@ TEST(the_plain_form_has_the_saved_shapes) {
 
 TEST(three_bits_take_three_bits) {
     assert_int_equal(describe("w3a16-g128", 4096, 4096).packed_bytes,
-                     4096 * (4096 * 3 / 8 + 32 * 2 + 1));
+                     4096 * (4096 * 3 / 8 + 32 * 2 + 2));
 }
 
 TEST(bad_formats_are_refused) {

@@ -27,7 +27,7 @@ def _fields(data: Bytes, bits: int, run: int) -> Bytes:
 
 
 def _five_bits(data: Bytes) -> Bytes:
-    return _fields(data[..., 4:], 4, 16) | _fields(data[..., :4], 1, 1) << 4
+    return _fields(data[..., 4:], 4, 16) | _fields(data[..., :4], 1, 1) << np.uint8(4)
 
 
 def _q4_0(block: Bytes) -> Members:
