@@ -190,7 +190,8 @@ typedef struct nmm_format {
      */
     int32_t experts;
     int32_t has_smoothing; /* x'[j] = x[j] * smoothing[j], where X is quantized; not with a perm */
-    int32_t reserved[11];
+    int32_t is_sparse;     /* -s24: at most two of each four values along K are not zero */
+    int32_t reserved[10];
 } nmm_format;
 
 /* A weight as callers and files hold it. Members that the format does not use are absent. */
@@ -244,9 +245,10 @@ typedef struct nmm_weight {
 
 typedef struct nmm_quantize_options {
     nmm_array table, perm, x_scale; /* as in nmm_plain, where the format has them */
-    int32_t search;       /* try several scales for each group, and keep the least squared error */
-    nmm_array importance; /* with `search`: F32 [K], the weight of each column's squared error */
-    nmm_array smoothing;  /* as in nmm_plain. Each column of `dense` is divided by its factor */
+    int32_t search; /* try several scales for each group, and keep the least squared error */
+    nmm_array
+        importance; /* with `search` or -s24: F32 [K], the weight of each column's squared error */
+    nmm_array smoothing; /* as in nmm_plain. Each column of `dense` is divided by its factor */
     int64_t reserved[15];
 } nmm_quantize_options;
 
@@ -274,10 +276,11 @@ NMM_API nmm_status nmm_dequantize(nmm_context *context, const nmm_weight *weight
                                   const nmm_array *dense, void *stream);
 
 /* B columns of W, in the basis of the codes and in the order in which they are rounded. Each
- * array's columns are adjacent. Under a table of pairs, a pair's two columns follow one another. */
+ * array's columns are adjacent. Under a table of pairs, a pair's two columns follow one another,
+ * and under -s24, each four. */
 typedef struct nmm_rounding {
     nmm_array columns;  /* I32 [B]: which of K each is; a value out of range counts as its end */
-    nmm_array feedback; /* F32 [B, B]; only the part above the diagonal is read */
+    nmm_array feedback; /* F32 [B, B]; the part below the diagonal is not read */
     nmm_array targets;  /* F32 [N, B] */
     nmm_array errors;   /* F32 [N, B] */
     nmm_array codes;    /* U8 [N, B] */
@@ -286,7 +289,9 @@ typedef struct nmm_rounding {
 
 /* GPTQ's loop, on the scales, zeros and table of `weight`, which it leaves as it is. For j in turn,
  * codes[n, j] is the code nearest to targets[n, j], errors[n, j] loses that code's value, and each
- * later targets[n, i] gains errors[n, j] * feedback[j, i]. */
+ * later targets[n, i] gains errors[n, j] * feedback[j, i]. Under -s24 it first picks the two of
+ * each four to keep, where feedback[j, j] weighs column j's squared error. A tie keeps the weight's
+ * own. */
 NMM_API nmm_status nmm_round_columns(nmm_context *context, const nmm_weight *weight,
                                      const nmm_rounding *rounding, void *stream);
 

@@ -10,11 +10,12 @@ from nibblemm._native import VERSION
 from nibblemm._prepare import prepare
 from nibblemm._quantize import fit_table, quantize
 from nibblemm._tuning import tune, tuning
-from nibblemm._weight import Weight, concat, stack
+from nibblemm._weight import Weight, as_sparse, concat, stack
 
 __version__ = VERSION
 __all__ = [
     "Weight",
+    "as_sparse",
     "concat",
     "configs",
     "fit_table",

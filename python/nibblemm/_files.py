@@ -35,6 +35,7 @@ def version_for(formats: Iterable[Format]) -> int:
         fmt.experts
         or fmt.members["scales"].dtype == U8
         or "smoothing" in fmt.members
+        or fmt.is_sparse
         or fmt.scheme.startswith(("q4_1", "q5_1"))
         for fmt in formats
     )

@@ -22,6 +22,7 @@ MEMBERS = (
 """The arrays of the plain form, in nmm_plain's order."""
 OF_X = ("perm", "x_scale", "smoothing")
 """Those that act on X. The scheme does not tell whether a weight has them."""
+SPARSE = "-s24"
 SCALE_BLOCK = 128
 """The side of fp8-b128's squares."""
 
@@ -53,6 +54,15 @@ class Format:
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.experts, self.n, self.k) if self.experts else (self.n, self.k)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.scheme.endswith(SPARSE)
+
+    @property
+    def tied_columns(self) -> int:
+        """How many adjacent ones are rounded together: a pair, or the four of which two are kept."""
+        return 4 if self.is_sparse else 2 if "x2" in self.scheme else 1
 
     @property
     def expert(self) -> "Format":

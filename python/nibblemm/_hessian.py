@@ -89,20 +89,18 @@ class Metric(NamedTuple):
         return (errors @ self.hessian * errors).sum(1)
 
 
-def _rounding_order(variances: Array, in_pairs: bool) -> Array:
+def _rounding_order(variances: Array, tied: int) -> Array:
     """The columns that matter most go first, while many others can still make up for them."""
-    if not in_pairs:
-        return np.argsort(-variances, kind="stable")
-    whole = len(variances) // 2 * 2
-    pairs = np.argsort(-variances[:whole].reshape(-1, 2).sum(1), kind="stable")
-    return np.append(2 * pairs[:, None] + [0, 1], np.arange(whole, len(variances)))
+    whole = len(variances) // tied * tied
+    runs = np.argsort(-variances[:whole].reshape(-1, tied).sum(1), kind="stable")
+    return np.append(tied * runs[:, None] + np.arange(tied), np.arange(whole, len(variances)))
 
 
 def _metric_of(place: Place, hessian: Array, fmt: Format, of_x: Mapping[str, Array]) -> Metric:
     basis = of_x.get("perm"), of_x.get("smoothing"), fmt.hadamard
     hessian = in_basis(in_basis(hessian, *basis).T, *basis)
     variances = NUMPY.small("hessian", hessian.diagonal(), F32)
-    order = place.take(_rounding_order(variances, "x2" in fmt.scheme))
+    order = place.take(_rounding_order(variances, fmt.tied_columns))
     hessian, backward = hessian[order][:, order], place.take(np.arange(fmt.k)[::-1].copy())
     # H = V Vᵀ with V upper triangular, which spares GPTQ its inverse.
     upper = library_of(hessian).linalg.cholesky(hessian[backward][:, backward])
@@ -126,10 +124,10 @@ class Hessian:
         matrix *= 1 - self.unseen
         damping = _DAMPING * matrix.diagonal() + _FLOOR + self.unseen
         self._place, self.matrix = place, _add_to_diagonal(place, matrix, damping)
-        self._metrics: dict[tuple[int, bool], Metric] = {}
+        self._metrics: dict[tuple[int, int], Metric] = {}
 
     def metric(self, fmt: Format, of_x: Mapping[str, Array]) -> Metric:
-        known, key = {} if of_x else self._metrics, (fmt.hadamard, "x2" in fmt.scheme)
+        known, key = {} if of_x else self._metrics, (fmt.hadamard, fmt.tied_columns)
         if key not in known:
             known[key] = _metric_of(self._place, self.matrix, fmt, of_x)
         return known[key]

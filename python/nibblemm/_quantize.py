@@ -93,7 +93,7 @@ def quantize(
     smoothing: there too, a factor [K] from 2^-16 to 1 for each column of X. W is divided by it, so
         X's large columns round better, as in SmoothQuant. Not with `perm`.
     search: try several scales for each group, and keep the one with the least squared error.
-    importance: with `search`, the weight [K] of each column's squared error.
+    importance: with `search` or under `-s24`, the weight [K] of each column's squared error.
     hessian: XᵀX [K, K], for samples X of the layer's input. Codes and scales are then chosen for
         the least error in the product, as by GPTQ. Devices may then differ in some codes.
     """

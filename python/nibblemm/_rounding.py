@@ -1,6 +1,7 @@
 """Choosing the codes and scales of a matrix for the least error in its product: GPTQ and more."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -92,8 +93,9 @@ class Rounder:
         return _plain.unpack(self.fmt, packed, byte_codes=True)
 
     def _round(
-        self, plain: dict[str, Array], targets: Array, errors: Array, feedback: Array
+        self, plain: dict[str, Array], targets: Array, errors: Array, feedback: Array, costs: Array
     ) -> None:
+        """`costs` weigh each column's error, for a sparse weight's choice of which to keep."""
         place, order = self.place, self.metric.order
         weight = place.weight(self.fmt, self._packed(plain))
         columns, codes = as_dtype(order, "int32"), place.empty(self.fmt.shape, U8)
@@ -101,6 +103,7 @@ class Rounder:
             now, later = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
             shares = place.empty(tuple(feedback[now, now].shape), F32)
             shares[:] = feedback[now, now]
+            shares.reshape(-1)[:: len(shares) + 1] = costs[now]
             arrays = columns[now], shares, targets[:, now], errors[:, now], codes[:, now]
             operands = [place.describe("rounding", array) for array in arrays]
             _native.round_columns(place.context, place.stream(), weight, *operands)
@@ -109,12 +112,14 @@ class Rounder:
 
     def round_in_turn(self) -> None:
         """GPTQ: each column makes up for the errors of those before it."""
-        self._round(self._searched(), self.wanted + 0, self.wanted + 0, self.metric.feedback)
+        metric = self.metric
+        self._round(self._searched(), self.wanted + 0, self.wanted + 0, metric.feedback, metric.pivots)
 
     def round_again(self) -> None:
-        """Each column makes up for the errors of all the others."""
+        """Each column makes up for the errors of all the others. A sparse weight keeps its places."""
         shares, values = self.metric.hessian / self.metric.hessian.diagonal(), self.best.values
-        self._round(self.best.plain, values + (self.wanted - values) @ shares, values + 0, shares)
+        targets = values + (self.wanted - values) @ shares
+        self._round(self.best.plain, targets, values + 0, shares, 0 * self.metric.pivots)
 
     def _scale_factors(self, rows: slice, groups: Array) -> Array:
         """By least squares. `groups` [K, G] marks the columns of each."""
@@ -168,7 +173,7 @@ def round_by_hessian(
     plain = _plain.unpack(fmt, packed, byte_codes=True)
     of_x = {name: plain.pop(name) for name in OF_X if name in plain}
     factors = 1 / of_x["smoothing"] if "smoothing" in of_x else None
-    scheme, scale_dtype = fmt.scheme.partition("-h")[0], fmt.members["scales"].dtype
+    scheme, scale_dtype = re.sub(r"-h\d+", "", fmt.scheme), fmt.members["scales"].dtype
     largest = float(library_of(packed).finfo(dense.dtype).max)
     step = max(_SLAB_WEIGHTS // fmt.k // SCALE_BLOCK, 1) * SCALE_BLOCK
     with exact_arithmetic(packed):

@@ -10,7 +10,7 @@ import numpy as np
 
 from nibblemm import _native, _plain
 from nibblemm._dtypes import E4M3, F32, I32, U8, dtype_id
-from nibblemm._format import Format
+from nibblemm._format import SPARSE, Format
 from nibblemm._place import BF16_BITS, NUMPY, Array
 from nibblemm._places import destination, float_output, operand_on, place_of
 
@@ -237,6 +237,14 @@ def matrix_shape(name: str, array: Array) -> tuple[int, int]:
 def check_weight(name: str, weight: Any) -> None:
     if not isinstance(weight, Weight):
         raise TypeError(f"{name} is a {type(weight).__name__}; it must be a nibblemm.Weight")
+
+
+def as_sparse(w: Weight) -> Weight:
+    """The same codes under the scheme's `-s24`, for a weight that is 2:4 already."""
+    check_weight("w", w)
+    fmt = w._format
+    scheme = fmt.scheme.removesuffix(SPARSE) + SPARSE
+    return from_plain(scheme, fmt.n, fmt.k, _plain.unpack(fmt, w._packed))
 
 
 def _listed(weights: Iterable[Weight]) -> list[Weight]:

@@ -42,6 +42,8 @@ double bytes_moved(const nmm_problem *whole, uint32_t flags) {
         if (members[i]->dtype)
             weight +=
                 (int64_t)elements_bytes(members[i]->dtype, members[i]->rows * members[i]->cols);
+    /* Half the codes go, and a bit for each weight comes. */
+    if (p.format.is_sparse) weight -= p.format.n * p.format.k * (info.bits / 2 - 1) / 8;
     int64_t weights =
         workload_of(&(problem){.layout.experts = p.format.experts, .m = p.max_m}).weights;
     return (double)(weights * weight) + (double)(elements_bytes(p.x_dtype, p.max_m * p.format.k) +
@@ -52,6 +54,7 @@ double floor_microseconds(const nmm_device_info *device, const nmm_problem *whol
     if (!strstr(device->model, "H100 80GB HBM3") || strstr(device->model, "MIG")) return NAN;
     double rate =
         x_codes_under(&whole->format, flags) ? H100_8_BIT_OPS_PER_US : H100_16_BIT_OPS_PER_US;
+    if (whole->format.is_sparse) rate *= 2;
     return fmax(H100_LATENCY_US + bytes_moved(whole, flags) / H100_BYTES_PER_US,
                 operations(whole) / rate);
 }

@@ -10,6 +10,7 @@ nmm_dtype x_codes_under(const nmm_format *format, uint32_t flags) {
 
 const char *against_quantize_x(const layout *l) {
     if (l->x_codes && (!l->group || l->x_group)) return "it quantizes X by a rule of its own";
+    if (l->is_sparse) return "it is sparse";
     if (l->bits == 8) return "its codes have 8 bits already";
     return l->values == VALUES_PAIRS ? "its table holds pairs" : NULL;
 }

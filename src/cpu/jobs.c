@@ -56,8 +56,8 @@ nmm_status cpu_run_weight_job(nmm_context *context, const weight_job *job, void 
     int64_t rows = scans ? job->dense.rows : job->rows;
     int64_t elements = rows * (scans ? job->dense.cols : job->layout.k);
     batches b = {.weight = job, .run_weight = kernels_of(context)->run_weight_rows};
-    if (b.run_weight && !rounds && !job->layout.is_e2m1 && has_quantizer(&job->layout) &&
-        suits_vectors(&job->dense) && suits_vectors(&job->codes)) {
+    if (b.run_weight && !rounds && !job->layout.is_e2m1 && !job->layout.is_sparse &&
+        has_quantizer(&job->layout) && suits_vectors(&job->dense) && suits_vectors(&job->codes)) {
         b.items = job->task == TASK_PACK ? round_up(rows, BLOCK_ROWS) : rows;
         /* A search takes long over one row, and writes no cells. */
         return run_batches(context, b, elements,

@@ -3,6 +3,7 @@
 #define NMM_CPU_KERNEL_SET_H
 
 #include "core/backend.h"
+#include "cpu/expansion.h"
 
 #define STREAM_M 4          /* rows of X that the streaming kernel takes at once */
 #define MAX_STREAM_BLOCKS 4 /* row blocks of the weight that it reads side by side */
@@ -70,8 +71,9 @@ typedef struct product {
     float *x_scales;        /* [rows]; 1 where there is none, or where the strips hold it already */
     float *x_sums;          /* [col_blocks][rows][BLOCK_CHUNKS], for a weight with offsets */
     integer_table table;    /* the unit is 1 where there is none */
-    int panel_cols;         /* 0 for the streaming kernel */
-    bool fixed_order;       /* of floats, in every kernel; those of integers all share one anyway */
+    const expansion *expansion; /* of a sparse weight */
+    int panel_cols;             /* 0 for the streaming kernel */
+    bool fixed_order; /* of floats, in every kernel; those of integers all share one anyway */
 } product;
 
 PORTABLE float *x_sums_at(const product *p, int64_t row, int64_t col_block) {

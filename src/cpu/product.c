@@ -20,6 +20,7 @@ struct kernel {
     const kernel_set *kernels;
     tile_kernel run_tile;
     int table_reach;
+    expansion expansion;
 };
 
 nmm_status cpu_compile(nmm_context *context, const problem *p, const config *c, kernel **made) {
@@ -29,6 +30,7 @@ nmm_status cpu_compile(nmm_context *context, const problem *p, const config *c, 
     tile_kernels tiles = kernels->find_tile_kernels(&p->layout);
     tile_kernel run_tile = c->variant == VARIANT_STREAM ? tiles.stream : tiles.panels;
     **made = (kernel){*p, *c, kernels, run_tile, tiles.table_reach};
+    if (p->layout.is_sparse) plan_expansion(&p->layout, &(*made)->expansion);
     return NMM_OK;
 }
 
@@ -125,6 +127,7 @@ static product slab_product(const kernel *k, const operands *o) {
         .strips = strips,
         .x_scales = (float *)(strips + o->y.rows * l->col_blocks * strip_bytes(l)),
         .table = {.unit = 1},
+        .expansion = &k->expansion,
         .panel_cols = k->config.variant == VARIANT_PANELS ? k->config.tile_k : 0,
         .fixed_order = has_fixed_order(&k->problem) && !multiplies_integers(l),
     };

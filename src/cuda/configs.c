@@ -154,7 +154,7 @@ static double estimate_cycles(const target *t, const problem *p, const geometry 
     const layout *l = &p->layout;
     const tiling *s = &g->tiling;
     double x_bits = dtype_bits(g->mma_dtype);
-    double multiply = g->tile_blocks * s->m * x_bits / 4;
+    double multiply = g->tile_blocks * s->m * x_bits / (l->is_sparse ? 8 : 4);
     double decode = g->tile_blocks * (g->decoder == DECODE_DIRECT ? 40.0 : 130.0);
     double load = g->tile_blocks * l->block_bytes / 28.0 + s->m * x_bits / 3;
     /* Work of different kinds overlaps only as far as several warpgroups share the SM. */

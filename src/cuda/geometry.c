@@ -75,6 +75,7 @@ static int registers_needed(const problem *p, const geometry *g) {
     if (g->scales_sums && !l->by_quantize_x)
         side_values += at_once > 1 ? 4 * (l->block_groups / 2) : 0;
     else side_values += s->strips * l->block_groups * (1 + l->has_offsets);
+    if (l->is_sparse && g->a_from_smem) decoding += 2 * s->strips; /* the places */
     if (l->by_quantize_x) decoding += FOLDING_REGISTERS;
     int table = g->decoder == DECODE_TABLE_REGISTERS ? 8 : 0;
     int block_scales = feeds_scales(l) ? s->m / 4 : 0; /* of X, one for each row */

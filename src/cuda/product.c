@@ -11,18 +11,21 @@ static bool quantizes(const problem *p) {
     return p->layout.x_codes && dtype_is_float((int)p->x_dtype);
 }
 
+/* The order in which the decoder of the weight meets X's codes. */
+static int code_form(const layout *l, int mma_dtype) {
+    if (mma_dtype == DTYPE_I4) return CODES_FOR_INT4_MMA;
+    if (l->x_codes && mma_dtype == DTYPE_F16)
+        return l->is_sparse ? CODES_AS_F16 : CODES_FOR_F16_MMA;
+    return l->by_quantize_x && l->order != ORDER_BYTES ? CODES_FOR_FOLDING : CODES_PLAIN;
+}
+
 rows_kind pass_kind(const problem *p, int mma_dtype) {
     bool floats = dtype_is_float((int)p->x_dtype);
-    bool widens = p->layout.x_codes && mma_dtype == DTYPE_F16;
-    bool reorders = p->layout.by_quantize_x && p->layout.order != ORDER_BYTES;
     return (rows_kind){
         .from_dtype = (int)p->x_dtype,
         .to_dtype = mma_dtype,
         .x_codes = floats ? p->layout.x_codes : 0,
-        .code_form = mma_dtype == DTYPE_I4 ? CODES_FOR_INT4_MMA
-                     : widens              ? CODES_FOR_F16_MMA
-                     : reorders            ? CODES_FOR_FOLDING
-                                           : CODES_PLAIN,
+        .code_form = code_form(&p->layout, mma_dtype),
         .hadamard = floats ? p->format.hadamard : 0,
         .gathers = floats && p->format.has_perm,
         .scales_first = floats && p->format.has_smoothing,

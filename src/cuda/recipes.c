@@ -17,21 +17,23 @@ static text start_recipe(const target *t, const constant *constants, int count, 
 }
 
 /* An asm statement spells out each of its registers, and wgmma has up to 128 for its sums. */
-static void add_wgmma_shape(text *r, int rows, bool a_from_smem) {
+static void add_wgmma_shape(text *r, int rows, bool a_from_smem, bool is_sparse) {
     int sums = rows / 2, x = sums + (a_from_smem ? 1 : 4);
     append(r, " apply(%d, \"{", rows);
     for (int i = 0; i < sums; i++) append(r, "%s%%%d", i ? "," : "", i);
     if (a_from_smem) append(r, "}, %%%d", sums);
     else append(r, "}, {%%%d,%%%d,%%%d,%%%d}", sums, sums + 1, sums + 2, sums + 3);
-    append(r, ", %%%d\", \"%%%d\"", x, x + 1);
+    append(r, ", %%%d", x);
+    if (is_sparse) append(r, ", %%%d, %%%d", x + 2, x + 3);
+    append(r, "\", \"%%%d\"", x + 1);
     for (int i = 0; i < sums; i++) append(r, ",SUM(%d)", i);
     append(r, ")");
 }
 
-static void add_wgmma_shapes(text *r, const geometry *g) {
+static void add_wgmma_shapes(text *r, const geometry *g, bool is_sparse) {
     append(r, "#define EACH_WGMMA_SHAPE(apply)");
     for (int rows = g->row_step; rows < g->tiling.m + g->row_step; rows += g->row_step)
-        add_wgmma_shape(r, (int)smaller(rows, g->tiling.m), g->a_from_smem);
+        add_wgmma_shape(r, (int)smaller(rows, g->tiling.m), g->a_from_smem, is_sparse);
     append(r, "\n");
 }
 
@@ -55,6 +57,7 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
         {"BITS", l->bits},
         {"VALUES", l->values},
         {"ORDER", l->order},
+        {"IS_SPARSE", l->is_sparse},
         {"HAS_ZEROS", l->has_zeros},
         {"HAS_OFFSETS", l->has_offsets},
         {"SUPER_SCALES", l->super_scales},
@@ -116,7 +119,7 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
         append(&r, "#define %s \"cuda/kernels/%s_%s.cuh\"\n", parts[i][0], parts[i][1],
                parts[i][2]);
     add_roles(&r, p);
-    if (g->tiling.path == PATH_WGMMA) add_wgmma_shapes(&r, g);
+    if (g->tiling.path == PATH_WGMMA) add_wgmma_shapes(&r, g, l->is_sparse);
     append(&r, "#include \"cuda/kernels/product.cu\"\n");
 }
 
@@ -135,9 +138,13 @@ void rows_recipe(const target *t, const rows_kind *kind, char recipe[RECIPE_BYTE
 
 void weight_job_recipe(const target *t, const weight_job *job, char recipe[RECIPE_BYTES]) {
     const constant constants[] = {
-        {"TASK", (int)job->task},         {"BITS", job->layout.bits},
-        {"VALUES", job->layout.values},   {"ORDER", job->layout.order},
-        {"IS_E2M1", job->layout.is_e2m1}, {"DENSE_DTYPE", job->dense.dtype},
+        {"TASK", (int)job->task},
+        {"BITS", job->layout.bits},
+        {"VALUES", job->layout.values},
+        {"ORDER", job->layout.order},
+        {"IS_E2M1", job->layout.is_e2m1},
+        {"DENSE_DTYPE", job->dense.dtype},
+        {"IS_SPARSE", job->layout.is_sparse},
         {"THREADS", WEIGHT_JOB_THREADS},
     };
     text r = start_recipe(t, constants, COUNT_OF(constants), recipe);

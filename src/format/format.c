@@ -40,15 +40,17 @@ static const float e2m1[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.
 
 static const family families[] = {
     [NMM_W4A4] = {"w4a4", 4, VALUES_UNIFORM, .x_codes = NMM_I4},
-    [NMM_W4A8] = {"w4a8", 4, VALUES_UNIFORM, .x_codes = NMM_I8, .takes_groups = true},
-    [NMM_W8A8] = {"w8a8", 8, VALUES_UNIFORM, .x_codes = NMM_I8},
-    [NMM_FP8] = {"fp8", 8, VALUES_E4M3, .x_codes = NMM_E4M3},
+    [NMM_W4A8] = {"w4a8", 4, VALUES_UNIFORM, .x_codes = NMM_I8, .takes_groups = true,
+                  .takes_sparsity = true},
+    [NMM_W8A8] = {"w8a8", 8, VALUES_UNIFORM, .x_codes = NMM_I8, .takes_sparsity = true},
+    [NMM_FP8] = {"fp8", 8, VALUES_E4M3, .x_codes = NMM_E4M3, .takes_sparsity = true},
     [NMM_FP8_B128] = {"fp8-b128", 8, VALUES_E4M3, .x_codes = NMM_E4M3, .w_block = SCALE_BLOCK,
                       .x_group = X_SCALE_COLS},
     [NMM_FP8A16] = {"fp8a16", 8, VALUES_E4M3, .takes_groups = true},
     [NMM_W2A16] = {"w2a16", 2, VALUES_UNIFORM, .takes_groups = true, .takes_zeros = true},
     [NMM_W3A16] = {"w3a16", 3, VALUES_UNIFORM, .takes_groups = true, .takes_zeros = true},
-    [NMM_W4A16] = {"w4a16", 4, VALUES_UNIFORM, .takes_groups = true, .takes_zeros = true},
+    [NMM_W4A16] = {"w4a16", 4, VALUES_UNIFORM, .takes_groups = true, .takes_zeros = true,
+                   .takes_sparsity = true},
     [NMM_W8A16] = {"w8a16", 8, VALUES_UNIFORM, .takes_groups = true, .takes_zeros = true},
     [NMM_NF2] = {"nf2", 2, VALUES_TABLE, .takes_groups = true, .table = nf2},
     [NMM_NF3] = {"nf3", 3, VALUES_TABLE, .takes_groups = true, .table = nf3},
@@ -86,6 +88,8 @@ static nmm_status check_suffixes(const nmm_format *f, const family *kind) {
         return REFUSE("scheme: the group is %d; it must be 32, 64, 128 or 256", f->group);
     if (f->has_zeros && !kind->takes_zeros)
         return REFUSE("scheme: %s takes no -zp; w2a16, w3a16, w4a16 and w8a16 do", kind->name);
+    if (f->is_sparse && !kind->takes_sparsity)
+        return REFUSE("scheme: %s takes no -s24; w4a8, w8a8, fp8 and w4a16 do", kind->name);
     if (f->hadamard && !is_power_of_two_in(f->hadamard, 2, MAX_HADAMARD))
         return REFUSE("scheme: the Hadamard block is %d; it must be a power of two from 2 to %d",
                       f->hadamard, MAX_HADAMARD);
@@ -123,7 +127,7 @@ static nmm_status check_format(const nmm_format *f) {
 
 static void place_sections(const nmm_format *f, layout *l) {
     int scale_bytes = dtype_bits(l->scale_dtype) / 8, slots = l->block_groups * BLOCK_ROWS;
-    l->scales_in_block = l->bits * CELL_STRIDE;
+    l->scales_in_block = (code_cells(l) + l->is_sparse) * CELL_STRIDE;
     /* A lone scale takes a whole 32-byte sector, to keep the next block aligned. */
     l->zeros_in_block = l->scales_in_block + (l->scale_rows > 1 ? 32 : slots * scale_bytes);
     int zero_bytes = l->has_offsets ? scale_bytes : l->has_zeros;
@@ -168,6 +172,7 @@ nmm_status format_layout(const nmm_format *format, layout *l) {
         .scale_rows = kind->w_block ? kind->w_block : 1,
         .block_groups = group ? (int)ceil_div(BLOCK_COLS, group) : 0,
         .has_zeros = format->has_zeros != 0,
+        .is_sparse = format->is_sparse != 0,
         .has_offsets = kind->has_offsets,
         .super_scales = kind->byte_scales == DTYPE_I8 ? 1 + kind->has_offsets : 0,
         .table_floats = table_floats,
@@ -187,7 +192,7 @@ bool formats_equal(const nmm_format *a, const nmm_format *b) {
            a->scale_dtype == b->scale_dtype && a->group == b->group &&
            !a->has_zeros == !b->has_zeros && a->hadamard == b->hadamard &&
            !a->has_perm == !b->has_perm && !a->has_x_scale == !b->has_x_scale &&
-           !a->has_smoothing == !b->has_smoothing;
+           !a->has_smoothing == !b->has_smoothing && !a->is_sparse == !b->is_sparse;
 }
 
 static nmm_array shape_if(bool used, nmm_dtype dtype, int64_t rows, int64_t cols) {

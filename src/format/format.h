@@ -16,7 +16,7 @@ typedef struct family {
     int values;         /* VALUES_* */
     const float *table; /* NULL where the caller brings the table, or there is none */
     /* W's scales: one a row, unless the scheme's name has -gN, or this has a block or a group. */
-    bool takes_groups, takes_zeros;
+    bool takes_groups, takes_zeros, takes_sparsity;
     bool also_scales_rows;  /* in fp32 */
     bool has_offsets;       /* real-valued, in place of zeros */
     int w_block;            /* the side of the square under one scale */

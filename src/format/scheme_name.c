@@ -12,6 +12,7 @@ void format_name(const nmm_format *format, char name[NMM_NAME_BYTES]) {
     if (format->group) append(&t, "-g%d", format->group);
     if (format->has_zeros) append(&t, "-zp");
     if (format->hadamard) append(&t, "-h%d", format->hadamard);
+    if (format->is_sparse) append(&t, "-s24");
 }
 
 static bool ends_word(char c) { return c == '\0' || c == '-'; }
@@ -42,6 +43,13 @@ static int32_t take_number(const char **rest, const char *prefix) {
     return number;
 }
 
+static bool take_word(const char **rest, const char *word) {
+    size_t length = strlen(word);
+    if (strncasecmp(*rest, word, length) != 0 || !ends_word((*rest)[length])) return false;
+    *rest += length;
+    return true;
+}
+
 static nmm_status refuse_family(const char *scheme) {
     char names[256];
     text t = text_in(names, sizeof names);
@@ -57,12 +65,14 @@ nmm_status nmm_format_parse(const char *scheme, int64_t n, int64_t k, nmm_dtype 
     nmm_format parsed = {.n = n, .k = k, .family = take_family(&rest)};
     if (!parsed.family) return refuse_family(scheme);
     parsed.group = take_number(&rest, "-g");
-    if (!strncasecmp(rest, "-zp", 3) && ends_word(rest[3])) parsed.has_zeros = 1, rest += 3;
+    parsed.has_zeros = take_word(&rest, "-zp");
     parsed.hadamard = take_number(&rest, "-h");
+    parsed.is_sparse = take_word(&rest, "-s24");
     if (*rest)
-        return REFUSE("scheme: \"%.64s\" ends in \"%.64s\"; the suffixes are -gN, -zp and -hN, in "
-                      "that order",
-                      scheme, rest);
+        return REFUSE(
+            "scheme: \"%.64s\" ends in \"%.64s\"; the suffixes are -gN, -zp, -hN and -s24, in "
+            "that order",
+            scheme, rest);
     TRY(check_dtype("dense_dtype", dense_dtype, FLOAT_DTYPES));
     parsed.scale_dtype = parsed.group || family_of(parsed.family)->group ? dense_dtype : NMM_F32;
     if (family_of(parsed.family)->byte_scales) parsed.scale_dtype = NMM_U8;

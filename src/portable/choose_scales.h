@@ -3,6 +3,7 @@
 #define NMM_PORTABLE_CHOOSE_SCALES_H
 
 #include "portable/codes.h"
+#include "portable/sparse.h"
 #include "portable/team.h"
 #include "portable/weight_job.h"
 
@@ -28,7 +29,7 @@ PORTABLE void measure_span(const weight_job *job, group_span *span, int lane) {
     uint32_t below = 0x80000000U;
     EACH_OCTET(row, col, span, job, lane) {
         float weights[8];
-        load_octet(&job->dense, row, col, weights);
+        load_weights(job, row, col, weights);
         EACH(i, 8) {
             uint32_t bits = float_bits(weights[i]);
             above = (int32_t)bits > above ? (int32_t)bits : above;
@@ -103,7 +104,7 @@ PORTABLE uint64_t span_error(const weight_job *job, const group_span *span, grou
     EACH_OCTET(row, col, span, job, lane) {
         float weights[8], decoded[8], sum = 0;
         int codes[8];
-        load_octet(&job->dense, row, col, weights);
+        load_weights(job, row, col, weights);
         encode_octet(job, g, col, weights, codes);
         decode_octet(l, job->table, g, codes, decoded);
         EACH(i, 8) {

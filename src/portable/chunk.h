@@ -107,15 +107,13 @@ PORTABLE void read_in_order(int order, int bits, int chunk, const uint8_t *first
         }
 }
 
-/* The codes from (row, col) on, `col` being a multiple of 32. Those past K are zeros. */
-PORTABLE void read_packed_chunk(const layout *l, const uint8_t *packed, int64_t row, int64_t col,
+/* The inverse of storing chunk `chunk` of a row's cells. */
+PORTABLE void read_stored_chunk(const layout *l, const uint8_t *cells, int chunk,
                                 int codes[CHUNK_COLS]) {
-    const uint8_t *cells = packed + cells_offset(l, row, col);
-    int chunk = (int)(col % BLOCK_COLS) / CHUNK_COLS, columns = (int)(l->k - col);
     if (l->order == ORDER_BYTES) read_in_order(ORDER_BYTES, l->bits, chunk, cells, codes);
     else if (l->order == ORDER_HALVES) read_in_order(ORDER_HALVES, l->bits, chunk, cells, codes);
     else read_in_order(ORDER_PAIRS, l->bits, chunk, cells, codes);
-    EACH(i, CHUNK_COLS) codes[i] = i < columns ? codes[i] ^ stored_flip(l) : 0;
+    EACH(i, CHUNK_COLS) codes[i] ^= stored_flip(l);
 }
 
 /* ---- Plain. An octet of codes is `bits` whole bytes; a code to a byte is a stream of 8. ---- */

@@ -9,7 +9,8 @@
  * a code to a nibble. At 2 bits, cell c holds chunk 2c in bits 0-1 of its nibbles and chunk 2c + 1
  * in bits 2-3. At 3 bits, cell c holds chunk c in bits 0-2, and bit c of chunk 3 in bit 3.
  * At 5 and 6 bits, four cells hold the low nibbles, and the others the rest: see widen_to_bytes().
- * Scales of one byte lie as [groups / 4][64 rows][4], so that a word holds four of a row.
+ * A sparse row holds its 64 kept codes as two chunks, and then a cell of their places: see
+ * sparse.h. Scales of one byte lie as [groups / 4][64 rows][4], so that a word holds four of a row.
  * All padding is zero bits, but a row's last e8m0 scale repeats, since CPUs are slow with 2^-127.
  */
 #ifndef NMM_PORTABLE_LAYOUT_H
@@ -48,6 +49,7 @@ typedef struct layout {
     int64_t row_scales_at, max_scales_at, table_at, x_scale_at;
     int64_t by_column_at, bytes; /* a word for each column: the permutation, or the smoothing */
     int bits, values, order;
+    int is_sparse;
     int table_floats; /* 0 without a table */
     int is_e2m1;      /* the table holds that type, so a quantizer rounds as floating point does */
     int scales_in_block, zeros_in_block, super_scales_in_block, block_bytes;
@@ -79,6 +81,7 @@ PORTABLE bool has_max_scales(const layout *l) {
 
 /* Whether a chunk is decoded from two cells of bytes, and not from one of nibbles. */
 PORTABLE bool decodes_bytes(int bits) { return bits > 4; }
+PORTABLE int code_cells(const layout *l) { return l->is_sparse ? l->bits / 2 : l->bits; }
 /* No quantizer makes GGUF's own types. */
 PORTABLE bool has_quantizer(const layout *l) { return !l->has_offsets && !l->super_scales; }
 

@@ -1,10 +1,11 @@
-/* TASK_PACK, whose item is one row of one block; TASK_UNPACK and TASK_DEQUANTIZE, whose item is one
- * chunk. */
+/* TASK_PACK, whose item is one row of one block; TASK_UNPACK, TASK_DEQUANTIZE and
+ * TASK_FIND_CROWDED_QUAD, whose item is one chunk. */
 #ifndef NMM_PORTABLE_PACK_ITEMS_H
 #define NMM_PORTABLE_PACK_ITEMS_H
 
 #include "portable/chunk.h"
 #include "portable/pack_scales.h"
+#include "portable/sparse.h"
 #include "portable/team.h"
 #include "portable/weight_job.h"
 
@@ -22,7 +23,7 @@ PORTABLE void source_chunk(const weight_job *job, int64_t row, int64_t col, int 
             read_plain_octet(&job->codes, plain_code_bits(job), row, col + at, codes + at);
         } else {
             float weights[8];
-            load_octet(&job->dense, row - job->first_row, col + at, weights);
+            load_weights(job, row - job->first_row, col + at, weights);
             if (at % scale_step(l) == 0 && col + at < l->k) {
                 g = plain_scale(job, row, col + at);
                 g.scale *= plain_row_scale(job, row);
@@ -34,28 +35,33 @@ PORTABLE void source_chunk(const weight_job *job, int64_t row, int64_t col, int 
     EACH(i, CHUNK_COLS) codes[i] = i < columns ? codes[i] ^ stored_flip(l) : 0;
 }
 
+/* The kept codes of the two chunks from `col` on. It stores their places. */
+PORTABLE void source_kept_chunk(const weight_job *job, int64_t row, int64_t col,
+                                int kept[CHUNK_COLS]) {
+    const layout *l = &job->layout;
+    EACH(half, 2) {
+        int codes[CHUNK_COLS] = {0}, columns = row < l->n ? (int)(l->k - col) : 0, zero = 0;
+        if (columns > 0) source_chunk(job, row, col, codes), zero = plain_scale(job, row, col).zero;
+        *chunk_places(l, job->packed, row, col) =
+            compress_chunk(l, zero, columns, codes, &kept[half ? CHUNK_COLS / 2 : 0]);
+        col += CHUNK_COLS;
+    }
+}
+
 PORTABLE void pack_row_of_block(const weight_job *job, int64_t item) {
     const layout *l = &job->layout;
     int64_t block = item / BLOCK_ROWS, band = block / l->col_blocks;
     int64_t row = job->first_row + band * BLOCK_ROWS + item % BLOCK_ROWS;
     int64_t first_col = (block - band * l->col_blocks) * BLOCK_COLS;
     uint8_t *first_cell = job->packed + cells_offset(l, row, first_col);
-    if (first_col == 0) pack_row_terms(job, row);
-    for (int i = 0; i < l->super_scales; i++)
-        *packed_super_scale(job, row, first_col, i) =
-            row < l->n ? *plain_super_scale(job, row, first_col, i) : 0;
+    pack_scales_of_block(job, row, first_col);
     cell cells[4] = {{{0}}}; /* that several chunks may share */
     KEEP_ROLLED
-    for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
-        int64_t col = first_col + (int64_t)chunk * CHUNK_COLS;
+    for (int chunk = 0; chunk < BLOCK_CHUNKS >> l->is_sparse; chunk++) {
+        int64_t col = first_col + ((int64_t)chunk * CHUNK_COLS << l->is_sparse);
         int codes[CHUNK_COLS] = {0};
-        if (row < l->n && col < l->k) source_chunk(job, row, col, codes);
-        for (int64_t at = col; at < col + CHUNK_COLS; at += scale_step(l)) {
-            group_scale g = {0, 0};
-            if (row < l->n && (at < l->k || l->scale_dtype == DTYPE_E8M0))
-                g = plain_scale(job, row, smaller(at, l->k - 1));
-            pack_scale(job, row, at, g);
-        }
+        if (l->is_sparse) source_kept_chunk(job, row, col, codes);
+        else if (row < l->n && col < l->k) source_chunk(job, row, col, codes);
         if (!decodes_bytes(l->bits)) {
             merge_nibbles(l->bits, chunk, codes_to_nibbles(l->order, codes), cells);
             continue;
@@ -70,7 +76,7 @@ PORTABLE void pack_row_of_block(const weight_job *job, int64_t item) {
     }
     int first_shared = decodes_bytes(l->bits) ? BLOCK_CHUNKS : 0;
     EACH(c, 4) {
-        if (first_shared + c < l->bits && l->bits < 8)
+        if (first_shared + c < code_cells(l) && l->bits < 8)
             store_cell(first_cell, first_shared + c, cells[c]);
     }
 }
@@ -83,13 +89,41 @@ PORTABLE bool locate_chunk(const weight_job *job, int64_t item, int64_t *row, in
     return *col < job->layout.k;
 }
 
+/* The codes from (row, col) on, `col` being a multiple of 32. Those past K are zeros. */
+PORTABLE void read_packed_chunk(const weight_job *job, int64_t row, int64_t col,
+                                int codes[CHUNK_COLS]) {
+    const layout *l = &job->layout;
+    int chunk = (int)(col % BLOCK_COLS) / CHUNK_COLS, columns = (int)(l->k - col);
+    read_stored_chunk(l, job->packed + cells_offset(l, row, col), chunk >> l->is_sparse, codes);
+    if (l->is_sparse) {
+        int kept[CHUNK_COLS / 2];
+        EACH(i, CHUNK_COLS / 2) kept[i] = chunk % 2 ? codes[CHUNK_COLS / 2 + i] : codes[i];
+        expand_chunk(*chunk_places(l, job->packed, row, col),
+                     packed_scale(l, job->packed, row, col).zero, kept, codes);
+    }
+    EACH(i, CHUNK_COLS) codes[i] = i < columns ? codes[i] : 0;
+}
+
+PORTABLE void find_crowded_quad(const weight_job *job, int64_t item) {
+    const layout *l = &job->layout;
+    int64_t row, col;
+    if (!locate_chunk(job, item, &row, &col)) return;
+    int codes[CHUNK_COLS], zero = plain_scale(job, row, col).zero, needed = 0;
+    source_chunk(job, row, col, codes);
+    EACH(i, CHUNK_COLS) {
+        if (i % QUAD == 0) needed = 0;
+        needed += col + i < l->k && code_rank(l, zero, codes[i] ^ stored_flip(l)) == 2;
+        if (needed > 2) lower_atomically(job->fault, (uint64_t)(row * l->k + col + i));
+    }
+}
+
 PORTABLE void unpack_chunk(const weight_job *job, int64_t item) {
     const layout *l = &job->layout;
     int64_t row, col;
     if (!locate_chunk(job, item, &row, &col)) return;
     if (job->codes.data) {
         int codes[CHUNK_COLS];
-        read_packed_chunk(l, job->packed, row, col, codes);
+        read_packed_chunk(job, row, col, codes);
         EACH(octet, CHUNK_COLS / 8) {
             int at = 8 * octet;
             write_plain_octet(&job->codes, plain_code_bits(job), row, col + at, codes + at);
@@ -104,7 +138,7 @@ PORTABLE void dequantize_chunk(const weight_job *job, int64_t item) {
     int64_t row, col;
     if (!locate_chunk(job, item, &row, &col)) return;
     int codes[CHUNK_COLS];
-    read_packed_chunk(l, job->packed, row, col, codes);
+    read_packed_chunk(job, row, col, codes);
     group_scale g = {0, 0};
     EACH(octet, CHUNK_COLS / 8) {
         int at = 8 * octet;

@@ -92,6 +92,21 @@ PORTABLE void pack_row_terms(const weight_job *job, int64_t row) {
     store_float(job->packed + l->max_scales_at, DTYPE_BF16, row, largest);
 }
 
+/* All but the codes of one row of a block. */
+PORTABLE void pack_scales_of_block(const weight_job *job, int64_t row, int64_t first_col) {
+    const layout *l = &job->layout;
+    if (first_col == 0) pack_row_terms(job, row);
+    for (int i = 0; i < l->super_scales; i++)
+        *packed_super_scale(job, row, first_col, i) =
+            row < l->n ? *plain_super_scale(job, row, first_col, i) : 0;
+    for (int64_t col = first_col; col < first_col + BLOCK_COLS; col += scale_step(l)) {
+        group_scale g = {0, 0};
+        if (row < l->n && (col < l->k || l->scale_dtype == DTYPE_E8M0))
+            g = plain_scale(job, row, smaller(col, l->k - 1));
+        pack_scale(job, row, col, g);
+    }
+}
+
 PORTABLE void unpack_scale(const weight_job *job, int64_t row, int64_t col) {
     const layout *l = &job->layout;
     int64_t band = scale_row(l, row), group = scale_col(l, col);

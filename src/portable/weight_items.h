@@ -43,6 +43,7 @@ PORTABLE void run_weight_task(const weight_job *job, int task, int64_t item, int
     else if (task == TASK_PACK) pack_row_of_block(job, item);
     else if (task == TASK_UNPACK) unpack_chunk(job, item);
     else if (task == TASK_ROUND_COLUMNS) round_row(job, item, lane);
+    else if (task == TASK_FIND_CROWDED_QUAD) find_crowded_quad(job, item);
     else dequantize_chunk(job, item);
 }
 

@@ -6,12 +6,13 @@
 #include "portable/view.h"
 
 typedef enum weight_task {
-    TASK_FIND_FAULT,    /* `dense`, of any dtype -> `fault` */
-    TASK_CHOOSE_SCALES, /* `dense` -> `scales`, `zeros`; not finite where a weight is not */
-    TASK_PACK,          /* `codes` or else `dense`, with `scales`, `zeros` -> `packed` */
-    TASK_UNPACK,        /* `packed` -> those of `codes`, `scales`, `zeros` that are present */
-    TASK_DEQUANTIZE,    /* `packed` -> `dense` */
-    TASK_ROUND_COLUMNS, /* as nmm_round_columns, with `dense` for its targets */
+    TASK_FIND_FAULT,        /* `dense`, of any dtype -> `fault` */
+    TASK_CHOOSE_SCALES,     /* `dense` -> `scales`, `zeros`; not finite where a weight is not */
+    TASK_PACK,              /* `codes` or else `dense`, with `scales`, `zeros` -> `packed` */
+    TASK_UNPACK,            /* `packed` -> those of `codes`, `scales`, `zeros` that are present */
+    TASK_DEQUANTIZE,        /* `packed` -> `dense` */
+    TASK_ROUND_COLUMNS,     /* as nmm_round_columns, with `dense` for its targets */
+    TASK_FIND_CROWDED_QUAD, /* `codes`, `zeros` -> `fault`: a third nonzero among four */
     WEIGHT_TASKS
 } weight_task;
 
@@ -31,14 +32,15 @@ typedef struct weight_job {
     view row_scales; /* a column, where there are two scales; TASK_CHOOSE_SCALES reads it */
     view super_scales, errors, feedback;
     const int32_t *columns;
-    const float *importance; /* of each column, at most 1, for the search; NULL for all alike */
-    const float *table;      /* for quantizing */
-    uint64_t *fault;         /* lowered to row * cols + col of each faulty element */
-    float table_magnitude;   /* the table's largest */
-    int table_ascends;       /* each entry is clearly above the one before */
-    float borders[15];       /* with table_ascends: the largest ratio that takes each code */
-    bit_range faulty;        /* what TASK_FIND_FAULT looks for */
-    int restored_dtype;      /* in which what is quantized must stay finite */
+    const float
+        *importance;    /* of each column, at most 1, to search and prune by; NULL for all alike */
+    const float *table; /* for quantizing */
+    uint64_t *fault;    /* lowered to row * cols + col of each faulty element */
+    float table_magnitude; /* the table's largest */
+    int table_ascends;     /* each entry is clearly above the one before */
+    float borders[15];     /* with table_ascends: the largest ratio that takes each code */
+    bit_range faulty;      /* what TASK_FIND_FAULT looks for */
+    int restored_dtype;    /* in which what is quantized must stay finite */
     int byte_codes, search;
     weight_task task;
     int team; /* lanes that share an item: 1 on the CPU, a power of two up to 32 on the GPU */

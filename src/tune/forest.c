@@ -90,8 +90,9 @@ static double scheme_distance(const char *scheme, const layout *l) {
     return 64 * (!fitted.x_codes != !l->x_codes) +
            8 * ((fitted.values >= VALUES_TABLE) != (l->values >= VALUES_TABLE)) +
            2 * abs(fitted.bits - l->bits) + 2 * (fitted.values != l->values) +
-           (!fitted.group != !l->group) + 0.5 * (fitted.x_codes != l->x_codes) +
-           0.25 * (fitted.group != l->group) + 0.25 * (fitted.has_zeros != l->has_zeros);
+           (!fitted.group != !l->group) + 1.5 * (fitted.is_sparse != l->is_sparse) +
+           0.5 * (fitted.x_codes != l->x_codes) + 0.25 * (fitted.group != l->group) +
+           0.25 * (fitted.has_zeros != l->has_zeros);
 }
 
 /* A CPU's thread count must not sway the choice, since configs round differently. */

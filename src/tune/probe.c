@@ -6,6 +6,8 @@
 #include "core/check.h"
 #include "core/gate.h"
 #include "format/format.h"
+#include "portable/codes.h"
+#include "portable/sparse.h"
 
 /* Several times the rounding of bf16, and far below what a lost block of K would cost. */
 #define TOLERANCE (1.0F / 32)
@@ -55,6 +57,19 @@ static nmm_status make_trailer(probe *made, generator *g, const nmm_plain *shape
     return NMM_OK;
 }
 
+static void prune(generator *g, const nmm_plain *w, const layout *l) {
+    view codes = view_of(&w->codes), zeros = view_of(&w->zeros);
+    for (int64_t row = 0; row < l->n; row++)
+        for (int64_t col = 0; col < l->k; col += QUAD) {
+            uint32_t ranks[QUAD];
+            EACH(i, QUAD) ranks[i] = (uint32_t)random_bits(g);
+            int zero = l->has_zeros ? view_byte(&zeros, row, scale_col(l, col)) : implied_zero(l);
+            for (int i = 0; i < QUAD && col + i < l->k; i++)
+                if (!is_kept(places_of_largest(ranks), i))
+                    *view_address(&codes, row, col + i) = (uint8_t)zero;
+        }
+}
+
 static nmm_status make_weight(probe *made, generator *g, const nmm_format *format,
                               const layout *l) {
     nmm_plain shapes = plain_shapes(format, l), *w = &made->weight;
@@ -84,6 +99,7 @@ static nmm_status make_weight(probe *made, generator *g, const nmm_format *forma
         TRY(new_rows(made, NMM_U8, l->n, l->groups, &w->zeros));
         fill_bytes(g, &w->zeros, code_mask);
     }
+    if (l->is_sparse) prune(g, w, l);
     return make_trailer(made, g, &shapes);
 }
 

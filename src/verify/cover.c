@@ -61,7 +61,14 @@ static const char *const default_schemes[] = {"w4a8",
                                               "q5_1",
                                               "q4_k",
                                               "q5_k",
-                                              "q6_k"};
+                                              "q6_k",
+                                              "w4a8-s24",
+                                              "w4a8-g32-s24",
+                                              "w4a8-g128-h64-s24",
+                                              "w8a8-s24",
+                                              "fp8-s24",
+                                              "w4a16-g128-s24",
+                                              "w4a16-g32-zp-s24"};
 
 typedef struct cover {
     nmm_context *device;

@@ -102,6 +102,17 @@ static void fill_two_levels(generator *g, const ref_weight *w, float typical, va
         }
 }
 
+static void zero_two_of_four(generator *g, const ref_weight *w) {
+    for (int64_t row = 0; row < w->format.n; row++)
+        for (int64_t first = 0; first < w->format.k; first += 4) {
+            int64_t one = random_below(g, 4), places[] = {one, (one + 1 + random_below(g, 3)) % 4};
+            for (int i = 0; i < 2; i++)
+                if (first + places[i] < w->format.k)
+                    *element_address(&w->plain.codes, row, first + places[i]) =
+                        w->kind == CODES_E4M3 ? 0 : (uint8_t)ref_zero_point(w, row, first);
+        }
+}
+
 ref_weight random_weight(generator *g, const nmm_format *format, value_style style) {
     ref_weight w = ref_new_weight(format);
     int levels = 1 << w.bits;
@@ -118,6 +129,7 @@ ref_weight random_weight(generator *g, const nmm_format *format, value_style sty
     if (format->has_zeros) fill_integers(g, &w.plain.zeros, 0, levels);
     if (w.plain.super_scales.data) fill_two_levels(g, &w, typical, style);
     else if (w.has_offsets) fill_scales(g, &w.plain.zeros, 1, style);
+    if (format->is_sparse) zero_two_of_four(g, &w);
     if (w.plain.table.data) fill_table(g, &w, style);
     if (format->has_perm) shuffle(g, w.plain.perm.data, format->k);
     for (int64_t col = 0; col < format->k && format->has_smoothing; col++)

@@ -32,9 +32,14 @@ static void make_rows_odd(generator *g, const ref_product *p) {
     const nmm_array *spoiled = is_floating(p->x.dtype) ? &p->x : &p->by_role[NMM_X_SCALES];
     /* Only a quantizer must turn an infinity into NaN. */
     bool quantized = p->weight->x_codes && is_floating(p->x.dtype);
-    for (int64_t row = 2; row < p->m; row += 3)
-        set_element(spoiled, row, random_below(g, spoiled->cols),
-                    quantized && row % 2 ? INFINITY : NAN);
+    /* A sparse MMA skips the columns that a row of W does not keep. */
+    bool everywhere = p->weight->format.is_sparse && !p->weight->x_codes;
+    for (int64_t row = 2; row < p->m; row += 3) {
+        int64_t one = random_below(g, spoiled->cols);
+        for (int64_t col = 0; col < spoiled->cols; col++)
+            if (everywhere || col == one)
+                set_element(spoiled, row, col, quantized && row % 2 ? INFINITY : NAN);
+    }
 }
 
 static bool nothing_rounds(const ref_product *p, value_style style) {

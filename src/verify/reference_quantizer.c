@@ -107,11 +107,28 @@ static void choose_codes(const ref_weight *w, const float *values, int64_t row) 
     }
 }
 
+/* Drops the smallest of each four, twice. Of equal ones, the last goes. */
+static void prune(float *values, int64_t k) {
+    for (int64_t first = 0; first < k; first += 4) {
+        bool dropped[4] = {false};
+        for (int64_t left = k - first < 4 ? k - first : 4, count = left; left > 2; left--) {
+            int least = -1;
+            for (int i = 0; i < count; i++)
+                if (!dropped[i] &&
+                    (least < 0 || fabsf(values[first + i]) <= fabsf(values[first + least])))
+                    least = i;
+            dropped[least] = true;
+            values[first + least] = 0;
+        }
+    }
+}
+
 void ref_quantize(const ref_weight *w, const nmm_array *dense) {
     int64_t n = w->format.n, k = w->format.k;
     float *values = temporary((size_t)(n * k), sizeof *values);
     for (int64_t row = 0; row < n; row++)
         ref_change_basis(w, ROW_OF_W, dense, row, values + row * k);
+    for (int64_t row = 0; row < n && w->format.is_sparse; row++) prune(values + row * k, k);
     for (int64_t row = 0; row < w->plain.row_scales.rows; row++)
         choose_row_scale(w, values + row * k, row);
     for (int64_t band = 0; band < w->plain.scales.rows; band++)

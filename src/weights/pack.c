@@ -39,6 +39,7 @@ static nmm_status check_values(scratch *s, const weight_job *job) {
         TRY(check_bytes_below(s, "codes", &job->codes, 0xFF, 1 << l->bits, too_large));
     if (l->bits < 8 && l->has_zeros)
         TRY(check_bytes_below(s, "zeros", &job->zeros, 0xFF, 1 << l->bits, too_large));
+    if (l->is_sparse) TRY(check_sparse(s, *job));
     if (has_two_scales(l)) TRY(check_finite(s, "row_scales", &job->row_scales));
     if (l->super_scales) return check_finite(s, "super_scales", &job->super_scales);
     if (l->has_offsets) TRY(check_scales(s, l, "zeros", &job->zeros));

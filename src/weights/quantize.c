@@ -23,7 +23,8 @@ static void average_blocks(float *importance, int64_t k, int block) {
 
 static nmm_status read_importance(scratch *s, const nmm_format *format, const nmm_array *given,
                                   quantizer *q) {
-    if (!q->search) return REFUSE("importance: it weighs the search, which is not asked for");
+    if (!q->search && !format->is_sparse)
+        return REFUSE("importance: it weighs the search, which is not asked for");
     int64_t k = format->k;
     view v;
     void *memory;

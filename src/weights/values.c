@@ -19,21 +19,33 @@ static bit_range magnitudes_from(float least) {
     return (bit_range){SIGN_CLEARED, float_bits(least), SIGN_CLEARED};
 }
 
-static nmm_status find_first(scratch *s, const view *v, bit_range wanted, element *found) {
+/* Runs a job that looks for a fault in a matrix of `cols` columns. */
+static nmm_status run_search(scratch *s, weight_job job, int64_t cols, element *found) {
     uint64_t index = NO_FAULT;
     view word;
     TRY(scratch_view(s, NMM_U8, 1, sizeof index, &word));
     TRY(s->context->backend->fill(s->context, word.data, 0xFF, sizeof index, s->stream));
-    weight_job job = {.task = TASK_FIND_FAULT,
-                      .dense = *v,
-                      .fault = (uint64_t *)word.data,
-                      .faulty = wanted,
-                      .team = 1};
+    job.fault = (uint64_t *)word.data;
     TRY(run_job(s, &job));
     TRY(fetch_view(s->context, &index, &word, s->stream));
     *found = index == NO_FAULT ? (element){-1, -1}
-                               : (element){(int64_t)index / v->cols, (int64_t)index % v->cols};
+                               : (element){(int64_t)index / cols, (int64_t)index % cols};
     return NMM_OK;
+}
+
+static nmm_status find_first(scratch *s, const view *v, bit_range wanted, element *found) {
+    weight_job job = {.task = TASK_FIND_FAULT, .dense = *v, .faulty = wanted, .team = 1};
+    return run_search(s, job, v->cols, found);
+}
+
+nmm_status check_sparse(scratch *s, weight_job job) {
+    element e;
+    job.task = TASK_FIND_CROWDED_QUAD;
+    TRY(run_search(s, job, job.layout.k, &e));
+    if (e.row < 0) return NMM_OK;
+    return REFUSE("codes: element [%" PRId64 ", %" PRId64 "] is the third of its four whose value "
+                  "is not zero; -s24 allows two",
+                  e.row, e.col);
 }
 
 static nmm_status refuse_any(scratch *s, const char *name, const view *v, bit_range faulty,

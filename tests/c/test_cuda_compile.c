@@ -46,6 +46,12 @@ static const example examples[] = {
     {"mxfp4", NMM_F16, NMM_F16, NMM_U8, 0, 0},
     {"nvfp4", NMM_BF16, NMM_BF16, NMM_U8, 0, 0},
     {"w8a8", NMM_I8, NMM_F16, NMM_F32, NMM_GELU | NMM_WITH_RESIDUAL, 0},
+    {"w4a16-g128-zp", NMM_BF16, NMM_BF16, NMM_F16, NMM_QUANTIZE_X_INT8, 0},
+    {"nf4-g64", NMM_BF16, NMM_BF16, NMM_BF16, NMM_QUANTIZE_X_FP8, 0},
+    {"q4_k", NMM_BF16, NMM_BF16, NMM_U8, 0, 0},
+    {"q6_k", NMM_F16, NMM_F16, NMM_U8, 0, 0},
+    {"w4a16-g128-s24", NMM_BF16, NMM_BF16, NMM_BF16, 0, 0},
+    {"fp8-s24", NMM_BF16, NMM_BF16, NMM_F32, 0, 0},
 };
 
 typedef struct batch {
@@ -78,6 +84,10 @@ static void add_products(batch *b, int every, int example_count) {
     for (int i = 0; i < example_count; i++) {
         problem p = problem_for(&examples[i]);
         list_target_configs(&b->target, &p, list);
+        if (examples[i].flags & NMM_QUANTIZE_X_FP8 && b->target.arch < 89) {
+            assert_int_equal(list->count, 0);
+            continue;
+        }
         assert_true(list->count > 0);
         for (int j = i % (int)smaller(every, list->count); j < list->count; j += every) {
             geometry g = config_geometry(&b->target, &p, &list->items[j]);

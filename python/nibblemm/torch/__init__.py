@@ -12,6 +12,7 @@ from nibblemm.torch._pretrained import from_pretrained
 from nibblemm.torch._quantize import Report, quantize_model
 from nibblemm.torch._quantize_inputs import quantize_inputs
 from nibblemm.torch._schemes import choose_schemes
+from nibblemm.torch._sparsity import use_sparsity
 
 __all__ = [
     "Fusions",
@@ -27,6 +28,7 @@ __all__ = [
     "quantize_model",
     "save_model",
     "unfuse",
+    "use_sparsity",
 ]
 
 _patches.install()

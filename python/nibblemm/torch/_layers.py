@@ -60,7 +60,7 @@ def fitted(scheme: str, k: int) -> str:
         block = min(int(suffix[1]), k & -k)
         return f"-h{block}" if block > 1 else ""
 
-    return re.sub(r"-h(\d+)$", shrink, scheme)
+    return re.sub(r"-h(\d+)\b", shrink, scheme)
 
 
 def has_own_forward(layer: nn.Module) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from nibblemm import _native
-from nibblemm._format import Format
+from nibblemm._format import SPARSE, Format
 from nibblemm._linear import linear, row_count
 from nibblemm._places import torch_place
 from nibblemm._quantize import format_for
@@ -32,7 +32,7 @@ from nibblemm.torch._sensitivity import sensitivities
 from nibblemm.torch._stages import trace_stages
 
 _SCHEMES = ("w2a16-g64-zp", "nf3-g128", "nf4", "nf4-g128", "nf4-g64", "nf4-g32", "w8a16")
-_FAST_AT_LARGE_M = ("w4a8-h64", "w8a8-h64")
+_FAST_AT_LARGE_M = ("w4a8-h64", "w8a8-h64", "w4a8-s24", "w8a8-s24")
 _TRIED_ROWS, _TRIED_EXPERTS, _MOST_BATCHES = 64, 4, 8
 
 
@@ -54,13 +54,15 @@ def _stored_bits(fmt: Format, code_bits: int) -> int:
 def _option(
     model: nn.Module, places: list[str], scheme: str, rows: int | None, device: Any
 ) -> Option:
-    code_bits = int(re.findall(r"\d", scheme)[0])
+    code_bits = stored_bits = int(re.findall(r"\d", scheme)[0])
+    if scheme.endswith(SPARSE):  # being fast must not let it push a dense scheme off the menu
+        code_bits, stored_bits = 0, code_bits // 2 + 1
     weights, bits, microseconds = 0, 0, 0.0
     for count, expert in (_experts_at(model, place) for place in places):
         matrix = expert(0)
         fmt = format_for(matrix, _layers.fitted(scheme, matrix.shape[1]))
         weights += count * matrix.numel()
-        bits += count * _stored_bits(fmt, code_bits)
+        bits += count * _stored_bits(fmt, stored_bits)
         if rows:
             context = torch_place(device or matrix.device).context
             microseconds += count * _native.estimate_time(context, fmt.raw, rows)
@@ -132,7 +134,8 @@ def choose_schemes(
     bits: the most that a quantized weight takes on average, with its share of the scales. They are
         spent where they lower the error of the model's output most.
     rows: the M that the model will run. Schemes that are slow there are left out.
-    schemes: those to choose from. By default tables and integers of 2 to 8 bits.
+    schemes: those to choose from. By default tables and integers of 2 to 8 bits. With `rows`,
+        also those that quantize X, dense and sparse.
     filter, device: as for `quantize_model`. Times are estimated for `device`, or the model's own.
     """
     _layers.check_model(model)

@@ -11,14 +11,17 @@ typedef struct decoder {
     words table[TABLE_VECTORS]; /* of integers, the first has all in each 16 bytes */
     words implied_zeros;        /* floats */
     const float *pairs;
+    const expansion *expansion;
     int bits;
 } decoder;
 
 PORTABLE decoder make_decoder(coding c, const product *p) {
     const layout *l = p->layout;
     const float *table = (const float *)(p->weight + l->table_at);
-    decoder d = {
-        .implied_zeros = (words)splat((float)implied_zero(l)), .pairs = table, .bits = l->bits};
+    decoder d = {.implied_zeros = (words)splat((float)implied_zero(l)),
+                 .pairs = table,
+                 .expansion = p->expansion,
+                 .bits = l->bits};
     if (c.values == VALUES_TABLE && c.integer) {
         cell_bytes entries;
         memcpy(&entries, p->table.entries, sizeof entries);

@@ -88,7 +88,7 @@ PORTABLE void load_table(const float entries[16], words table[TABLE_VECTORS]);
 PORTABLE void load_indices(const uint8_t *from, words cell[4]);
 /* values[i] is the entry that the low or the high nibble of byte i of each row's word picks. */
 PORTABLE void look_up(const words table[TABLE_VECTORS], words nibbles, int high, floats values[4]);
-/* Each byte is the entry that its index, below 16, picks. Every 16 bytes of `table` are alike. */
+/* Each byte is the entry that its index, below 16, picks among the same 16 bytes of `table`. */
 PORTABLE words look_up_bytes(words table, words indices);
 /* The two floats of the pair that byte `byte` of each lane picks. */
 PORTABLE void gather_pairs(const float *pairs, words indices, int byte, floats values[2]);

@@ -48,7 +48,7 @@ PORTABLE void decode_panel(coding c, const product *p, const uint8_t *block, int
         KEEP_ROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
             int first_row = (first_vector + v) * LANES;
             cell_buffer buffer;
-            const uint8_t *cells = find_cells(c, &l, block, first_row, buffer);
+            const uint8_t *cells = find_cells(c, &l, d.expansion, block, first_row, buffer);
             KEEP_ROLLED for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++) {
                 int group = chunk_group(&l, chunk);
                 words zeros = load_zeros(c, &l, d.implied_zeros, block, group, first_row);

@@ -2,6 +2,7 @@
 #ifndef NMM_CPU_KERNELS_REORDER_H
 #define NMM_CPU_KERNELS_REORDER_H
 
+#include "cpu/expansion.h"
 #include "cpu/kernels/floats.h"
 
 #define NO_BYTE 0x80 /* shuffle_bytes() gives zero for it */
@@ -11,12 +12,6 @@
 typedef struct reordering {
     cell_bytes from[2][2];
 } reordering;
-
-PORTABLE int stored_column(const layout *l, int stored) {
-    int half = stored / 16, word = stored / 4 % 4, byte = stored % 4;
-    return decodes_bytes(l->bits) ? 16 * half + byte_column(l->order, word, byte)
-                                  : nibble_column(l->order, word, 2 * byte + half);
-}
 
 /* Byte i will come from sources[i]. */
 ROUTINE reordering make_reordering(const uint8_t sources[CHUNK_COLS]) {

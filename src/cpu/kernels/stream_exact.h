@@ -51,12 +51,19 @@ ROUTINE void finish_quads(const product *p, tile t, const words *quads) {
 
 PORTABLE void stream_exact(coding c, int rows, const product *p, tile t) {
     int64_t cell_cols = CHUNK_COLS / chunk_cells(c), cols = p->layout->col_blocks * BLOCK_COLS;
-    /* These blocks hold nothing but cells. */
+    /* Dense blocks hold nothing but cells. */
     const uint8_t *cells = block_at(p, t.row_block, 0);
     int64_t stride = cols / cell_cols * CELL_STRIDE;
     words quads[MAX_STREAM_BLOCKS][CELL_VECTORS * rows];
+    words expanded[MAX_STREAM_BLOCKS][CELL_VECTORS];
     memset(quads, 0, t.blocks * sizeof *quads);
     for (int64_t col = 0; col < cols; col += cell_cols, cells += CELL_STRIDE) {
+        if (p->layout->is_sparse) {
+            for (int b = 0; b < t.blocks; b++)
+                expand_cell(p->expansion, p->layout, block_at(p, t.row_block + b, col / BLOCK_COLS),
+                            (int)(col % BLOCK_COLS / cell_cols), 0, BLOCK_ROWS, expanded[b]);
+            cells = (const uint8_t *)expanded, stride = sizeof *expanded;
+        }
         const uint8_t *codes = strip_at(p, t.first_m, col / BLOCK_COLS) + col % BLOCK_COLS;
         words x[STREAM_M][2];
         EACH(row, rows)

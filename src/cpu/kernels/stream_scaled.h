@@ -128,7 +128,8 @@ PORTABLE void stream_run(coding c, int rows, int chains, bool fixed_order, const
 PORTABLE void stream_vector(coding c, int rows, int chains, bool fixed_order, const layout *l,
                             const decoder *d, stream_rows w, floats *totals) {
     cell_buffer buffer;
-    stream_chunk chunk = {find_cells(c, l, w.block, w.first_row, buffer), .buffer = &buffer};
+    stream_chunk chunk = {find_cells(c, l, d->expansion, w.block, w.first_row, buffer),
+                          .buffer = &buffer};
     if (rows == 1 && (c.bits == 5 || c.bits == 6)) { /* unrolled, their shifts are constants */
         EACH(i, BLOCK_CHUNKS) {
             chunk.index = i;

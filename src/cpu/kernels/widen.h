@@ -2,7 +2,7 @@
 #ifndef NMM_CPU_KERNELS_WIDEN_H
 #define NMM_CPU_KERNELS_WIDEN_H
 
-#include "cpu/kernels/coding.h"
+#include "cpu/kernels/expand.h"
 
 /* Room for such cells, as far apart as in a block. */
 typedef words cell_buffer[2 * BLOCK_CHUNKS][CELL_STRIDE / VECTOR_BYTES];
@@ -65,13 +65,18 @@ PORTABLE void widen_chunks(int bits, bool halves, const uint8_t *cells, cell_buf
 
 /* The first cells of a block's rows from `first_row` on. Integers of 5 or 6 bits stay in place, and
  * the buffer gets their upper cells, as load_cells() gives them. */
-PORTABLE const uint8_t *find_cells(coding c, const layout *l, const uint8_t *block, int first_row,
-                                   cell_buffer buffer) {
+PORTABLE const uint8_t *find_cells(coding c, const layout *l, const expansion *e,
+                                   const uint8_t *block, int first_row, cell_buffer buffer) {
     const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
     if (c.bits == 5 || c.bits == 6) {
         EACH(i, c.bits - 4)
             load_cells(cells + (BLOCK_CHUNKS + i) * (int64_t)CELL_STRIDE, buffer[i]);
         return cells;
+    }
+    if (c.values < VALUES_TABLE && __builtin_expect(l->is_sparse, 0)) {
+        for (int cell = 0; cell < l->bits; cell++)
+            expand_cell(e, l, block, cell, first_row, LANES, buffer[cell]);
+        return (const uint8_t *)buffer;
     }
     if (c.order == ORDER_BYTES || (c.bits == 8 && c.values != VALUES_UNIFORM)) return cells;
     if (__builtin_expect(l->bits == c.bits && l->order == c.order, 1)) return cells;

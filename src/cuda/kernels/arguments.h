@@ -72,6 +72,7 @@ PORTABLE bool in_whole_swizzle_tiles(const view *x) { return (int)x->cols % SWIZ
 #define CODES_FOR_INT4_MMA 1 /* as weights in ORDER_BYTES: byte j of 16 holds columns j, j + 16 */
 #define CODES_FOR_F16_MMA 2  /* e4m3 widened to fp16, in the order that such weights decode to */
 #define CODES_FOR_FOLDING 3  /* of each 16 columns, the pairs of the two octets come by turns */
+#define CODES_AS_F16 4       /* e4m3 widened to fp16, in the order of the columns */
 
 #define MAX_ROW_THREADS 1024
 #define WARP_COLS 256 /* an octet for each lane */

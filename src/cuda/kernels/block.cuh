@@ -21,7 +21,8 @@ typedef struct block_operands {
     uint32_t weights; /* the block of the warp's first strip */
     lane_places lane;
     uint32_t x_scales;
-    int rows;                                  /* of X to multiply; a constant */
+    int rows;   /* of X to multiply; a constant */
+    int strips; /* of the warp that lie in the tile, if fewer than STRIPS */
     uint32_t scales[STRIPS][2 * BLOCK_CHUNKS]; /* of each group, as chunk_codes takes them */
     uint32_t centres[STRIPS][BLOCK_CHUNKS]; /* with offsets: the middle code's weight, likewise */
 } block_operands;

@@ -27,6 +27,7 @@ REQUIRE(ARCH >= 80);
  *   BITS             of a code
  *   VALUES           what a code stands for: one of VALUES_*
  *   ORDER            of the codes in a cell: one of ORDER_*
+ *   IS_SPARSE        a block holds two of each four codes, and their places
  *   HAS_ZEROS        each scale has a stored zero point
  *   HAS_OFFSETS      each has a real-valued offset, in that place
  *   SUPER_SCALES     factors in a row of a block: of its int8 scales, and then of its offsets
@@ -47,7 +48,9 @@ REQUIRE(SUPER_SCALES == (W_SCALE_DTYPE == DTYPE_I8 ? 1 + HAS_OFFSETS : 0));
 REQUIRE(IS_FLOAT(W_SCALE_DTYPE) || BLOCK_GROUPS % 4 == 0);
 REQUIRE(W_SCALE_ROWS == 1 || W_SCALE_ROWS == SCALE_BLOCK);
 REQUIRE(BLOCK_GROUPS == 0 || 2 * BLOCK_CHUNKS % (BLOCK_GROUPS ? BLOCK_GROUPS : 1) == 0);
-REQUIRE(SCALES_IN_BLOCK == BITS * CELL_STRIDE && SCALES_IN_BLOCK <= ZEROS_IN_BLOCK);
+REQUIRE(IS_FLAG(IS_SPARSE) && (!IS_SPARSE || (BITS % 4 == 0 && VALUES < VALUES_TABLE)));
+REQUIRE(SCALES_IN_BLOCK == ((BITS >> IS_SPARSE) + IS_SPARSE) * CELL_STRIDE &&
+        SCALES_IN_BLOCK <= ZEROS_IN_BLOCK);
 REQUIRE(ZEROS_IN_BLOCK <= SUPERS_IN_BLOCK);
 REQUIRE(SUPERS_IN_BLOCK <= BLOCK_BYTES && BLOCK_BYTES % 16 == 0); /* as a bulk copy needs */
 REQUIRE(IS_FLAG(TABLE_BY_EXPERT) && (!TABLE_BY_EXPERT || VALUES >= VALUES_TABLE));
@@ -72,6 +75,7 @@ REQUIRE(MMA_DTYPE != DTYPE_E4M3 || ARCH >= 89);
 REQUIRE(!FOLDS || (X_SCALE_IN_EPILOGUE && !W_SCALE_IN_SUM && HALF_STEPS == 2 && BITS < 8));
 /* sum_scaled.cuh multiplies X's scales by one of W's, for all of a warp's adjacent strips. */
 REQUIRE(!X_SCALE_IN_SUM || (W_SCALE_IN_SUM && STRIPS * BLOCK_ROWS <= W_SCALE_ROWS));
+REQUIRE(!IS_SPARSE || (!FOLDS && MMA_DTYPE != DTYPE_I4));
 REQUIRE(!IS_GATED || STRIPS == 2);
 
 /* The operands beside X, W and Y, from core/operands.h.
@@ -114,7 +118,8 @@ REQUIRE(CONSUMER_REGISTERS *CONSUMER_THREADS + HELPER_REGISTERS * WARPGROUP_THRE
  *   DEFERS_RELEASE   a stage is released only once the next one's first MMA batch is under way
  * With wgmma, the operands of its asm statement, whose number depends on the rows:
  *   EACH_WGMMA_SHAPE  applies a macro to each number of rows; the numbers of its accumulators, A
- * and B; that of the flag that keeps the accumulators' values; and SUM() of each */
+ *                     and B, with any places and selector; that of the flag that keeps the
+ * accumulators' values; and SUM() of each */
 REQUIRE(!USES_WGMMA || (ARCH == 90 && MMA_DTYPE != DTYPE_I4));
 REQUIRE(!A_FROM_SMEM || (USES_WGMMA && BITS == 8 && !MMA_IS_16_BIT));
 REQUIRE(!DEFERS_RELEASE || USES_WGMMA);
@@ -151,7 +156,7 @@ REQUIRE(!(SCALES_FIRST || SCALES_LAST) || (IS_FLOAT(FROM_DTYPE) && !GATHERS && !
 REQUIRE(IS_FLOAT(FROM_DTYPE) || !(X_CODES || HADAMARD || GATHERS || SCATTERS));
 REQUIRE(!SCATTERS || (IS_FLOAT(TO_DTYPE) && !X_CODES));
 REQUIRE(IS_FLAG(BLOCK_SCALES) && (!BLOCK_SCALES || X_CODES));
-REQUIRE(CODE_FORM >= CODES_PLAIN && CODE_FORM <= CODES_FOR_FOLDING);
+REQUIRE(CODE_FORM >= CODES_PLAIN && CODE_FORM <= CODES_AS_F16);
 REQUIRE((HADAMARD & (HADAMARD - 1)) == 0);
 
 #elif defined(MOE_DTYPE) /* ======== moe.cu ======== */
@@ -170,8 +175,8 @@ REQUIRE(GATE != 0);
 
 /*   TASK         a weight_task
  *   DENSE_DTYPE  of the job's dense matrix
- *   BITS, VALUES, ORDER and IS_E2M1 are the layout's; a search for faults has none, and gets zeros
- *   THREADS      of a CTA */
+ *   BITS, VALUES, ORDER, IS_E2M1 and IS_SPARSE are the layout's; a search for faults has none, and
+ * gets zeros THREADS      of a CTA */
 REQUIRE(TASK >= 0 && TASK < WEIGHT_TASKS && DENSE_DTYPE <= DTYPE_I32);
 REQUIRE(BITS <= 8 && VALUES <= VALUES_PAIRS && ORDER <= ORDER_PAIRS && THREADS % 32 == 0);
 #endif

@@ -17,10 +17,11 @@ INLINE decoder make_decoder(const float *, float) { return {}; }
 INLINE uint32_t times(uint32_t a, uint32_t b) { return multiply_pairs(DTYPE_BF16, a, b); }
 
 /* The codes at bit `bit` of each half of the word. */
-INLINE uint32_t decode_pair(chunk_codes c, uint32_t scales, uint32_t word, int bit) {
+INLINE uint32_t decode_pair(chunk_codes c, int half, uint32_t word, int bit) {
+    uint32_t scales = c.scales[half];
     int place = bit % 8;
     uint32_t codes = word >> (bit - place) & in_both_halves(((1 << BITS) - 1) << place);
-    uint32_t less_zero = in_both_halves(c.zero) + SIGN_BITS;
+    uint32_t less_zero = in_both_halves(c.zeros[half]) + SIGN_BITS;
     if (!W_SCALE_IN_DECODER) {
         uint32_t offset = HAS_ZEROS ? times(power_of_two_pair(EXPONENT_BIAS), less_zero)
                                     : power_of_two_pair(BITS - 1 + VALUE_SHIFT) + SIGN_BITS;
@@ -33,8 +34,7 @@ INLINE uint32_t decode_pair(chunk_codes c, uint32_t scales, uint32_t word, int b
 
 INLINE void decode_chunk(const decoder &, chunk_codes c, uint32_t values[CHUNK_REGISTERS]) {
     EACH(i, 4) {
-        values[i] = decodes_bytes(BITS)
-                        ? decode_pair(c, c.scales[i / 2], c.words[i / 2], i % 2 * 8)
-                        : decode_pair(c, c.scales[i / 2], c.words[0], c.bit + 4 * i);
+        values[i] = decodes_bytes(BITS) ? decode_pair(c, i / 2, c.words[i / 2], i % 2 * 8)
+                                        : decode_pair(c, i / 2, c.words[0], c.bit + 4 * i);
     }
 }

@@ -27,7 +27,7 @@ INLINE uint32_t decode_pair(uint32_t word, int bit, uint32_t zero) {
 INLINE void decode_chunk(const decoder &, chunk_codes c, uint32_t values[CHUNK_REGISTERS]) {
     if (ORDER == ORDER_BYTES) c.words[0] ^= 0x88888888U; /* from two's complement */
     EACH(i, 4) {
-        values[i] = decodes_bytes(BITS) ? decode_pair(c.words[i / 2], i % 2 * 8, c.zero)
-                                        : decode_pair(c.words[0], c.bit + 4 * i, c.zero);
+        values[i] = decodes_bytes(BITS) ? decode_pair(c.words[i / 2], i % 2 * 8, c.zeros[i / 2])
+                                        : decode_pair(c.words[0], c.bit + 4 * i, c.zeros[i / 2]);
     }
 }

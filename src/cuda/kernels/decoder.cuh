@@ -16,7 +16,7 @@
 typedef struct chunk_codes {
     uint32_t words[2]; /* one word of nibbles, or two of bytes */
     int bit;           /* where a code starts in its nibble; a constant */
-    uint32_t zero;     /* the group's zero point */
+    uint32_t zeros[2]; /* the zero point of each half */
     uint32_t
         scales[2]; /* of each half, with W_SCALE_IN_OPERAND: lifted, of the thread's two rows */
     int row;       /* which of those; a constant */

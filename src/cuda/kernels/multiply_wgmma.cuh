@@ -4,16 +4,15 @@
  * order. */
 #pragma once
 #include "cuda/kernels/fragments.cuh"
+#include "cuda/kernels/mma_types.cuh"
 #include "cuda/kernels/ptx_hopper.cuh"
 
-#if MMA_DTYPE == DTYPE_F16
-#define WGMMA_TYPES "k16.f32.f16.f16 "
-#elif MMA_DTYPE == DTYPE_BF16
-#define WGMMA_TYPES "k16.f32.bf16.bf16 "
-#elif MMA_DTYPE == DTYPE_E4M3
-#define WGMMA_TYPES "k32.f32.e4m3.e4m3 "
+#if IS_SPARSE
+#define WGMMA "wgmma.mma_async.sp.sync.aligned.m64n"
+#define WGMMA_PLACES , "r"(PLACES_IN(a)), "n"(selector)
 #else
-#define WGMMA_TYPES "k32.s32.s8.s8 "
+#define WGMMA "wgmma.mma_async.sync.aligned.m64n"
+#define WGMMA_PLACES
 #endif
 
 #if MMA_IS_16_BIT
@@ -33,11 +32,10 @@
 #define SUM(i) SUM_OPERAND(sums[i])
 #define WGMMA_IF_ROWS_ARE(count, places, add_place, ...)                                           \
     if (b.rows == count)                                                                           \
-        asm volatile("{.reg .pred add; setp.ne.b32 add, " add_place ", 0;"                         \
-                     "wgmma.mma_async.sync.aligned.m64n" #count WGMMA_TYPES places WGMMA_OPTIONS   \
-                     ";}"                                                                          \
+        asm volatile("{.reg .pred add; setp.ne.b32 add, " add_place                                \
+                     ", 0;" WGMMA #count MMA_K MMA_TYPES " " places WGMMA_OPTIONS ";}"             \
                      : __VA_ARGS__                                                                 \
-                     : WGMMA_WEIGHTS, "l"(x), "r"(add));
+                     : WGMMA_WEIGHTS, "l"(x), "r"(add)WGMMA_PLACES);
 
 /* Descriptors count in 16 bytes. `across` leads to the next 16 bytes of a row, and `down` to the
  * next 8 rows. */
@@ -47,14 +45,16 @@ INLINE uint64_t descriptor(uint32_t start, int offset, int across, int down, boo
     return low | (uint64_t)(down >> 4) << 32 | (uint64_t)swizzled << 62;
 }
 
-/* Step `step` of a block, which is step `in_half` of the fragments. */
+/* From step `step` of a block on, with fragment `in_half`. */
+template <int selector>
 INLINE void wgmma(mma_sum sums[STRIP_SUMS], half_fragments a, int in_half, int step,
                   const block_operands &b, int add) {
-    int in_stage = b.first_step + step;
+    int in_stage = b.first_step + (step & ~IS_SPARSE);
     int offset = in_stage / SWIZZLE_STEPS * SWIZZLE_TILE_BYTES + in_stage % SWIZZLE_STEPS * 32;
     uint64_t x = descriptor(b.x, offset, 16, 8 * SWIZZLE_BYTES, true);
 #if A_FROM_SMEM
-    uint64_t w = descriptor(a[0][0], 2 * step * CELL_STRIDE, CELL_STRIDE, 8 * CELL_BYTES, false);
+    uint64_t w =
+        descriptor(a[0][0], 2 / MMA_STEPS * step * CELL_STRIDE, CELL_STRIDE, 8 * CELL_BYTES, false);
 #else
     const uint32_t *w = a[in_half];
 #endif
@@ -65,16 +65,20 @@ INLINE void wgmma(mma_sum sums[STRIP_SUMS], half_fragments a, int in_half, int s
 INLINE void multiply(mma_sum (*sums)[STRIP_SUMS], half_fragments *a, int strips,
                      const block_operands &b, int half, int first, int steps, bool restart) {
     /* Keeps the decoding ahead of the fence. */
-    EACH(strip, strips)
-        EACH(i, A_FROM_SMEM ? 0 : steps)
-            EACH(r, 4) {
-                asm volatile("" : "+r"(a[strip][first + i][r])::"memory");
-            }
+    int first_mma = first / MMA_STEPS, count = steps / MMA_STEPS;
+    EACH(strip, strips) {
+        if (IS_SPARSE) asm volatile("" : "+r"(PLACES_IN(a[strip]))::"memory");
+        EACH(i, A_FROM_SMEM ? 0 : count)
+            EACH(r, 4) asm volatile("" : "+r"(a[strip][first_mma + i][r])::"memory");
+    }
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    EACH(i, steps)
+    EACH(i, count)
         EACH(strip, strips) {
-            wgmma(sums[strip], a[strip], first + i, half * HALF_STEPS + first + i, b,
-                  i > 0 || !restart);
+            int in_half = first_mma + i, step = half * HALF_STEPS + in_half * MMA_STEPS;
+            bool adds = i > 0 || !restart;
+            if (selector_of(in_half))
+                wgmma<SELECTS_PLACES>(sums[strip], a[strip], in_half, step, b, adds);
+            else wgmma<0>(sums[strip], a[strip], in_half, step, b, adds);
         }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

@@ -54,15 +54,16 @@ INLINE void skip_stages(const product_arguments &p, cursor &c, int blocks) {
 }
 
 /* Block `i` of those that the warp takes from a stage, which start at its block `own`. */
-INLINE block_operands operands_in(cursor c, warp_coord warp, lane_places lane, int own, int i,
-                                  int rows) {
+INLINE block_operands operands_in(cursor c, tile t, warp_coord warp, lane_places lane, int own,
+                                  int i, int rows) {
     uint32_t stage = stage_offset(c);
     return {stage + own * BLOCK_STEPS / SWIZZLE_STEPS * SWIZZLE_TILE_BYTES,
             i * BLOCK_STEPS,
             stage + stage_weights(warp.warpgroup_n * STRIPS) + (own + i) * BLOCK_BYTES,
             lane,
             stage + stage_x_scales(own + i),
-            rows};
+            rows,
+            t.blocks - warp.warpgroup_n * STRIPS};
 }
 
 /* The main loop. Without turns, a warpgroup has one chain of MMAs: all its blocks of the tile. */
@@ -76,7 +77,7 @@ INLINE void sum_chain(const product_arguments &p, tile t, int rows, int chain, w
         acquire_stage(c);
         EACH(i, K_BLOCKS_PER_WARPGROUP) {
             if (i > 0 && i >= left) break;
-            block_operands b = operands_in(c, warp, lane, own, i, rows);
+            block_operands b = operands_in(c, t, warp, lane, own, i, rows);
             load_weight_scales(b, lifts);
             EACH(batch, BLOCK_MMA_BATCHES) {
                 add_mma_batch(d, b, batch, totals);

@@ -33,15 +33,17 @@ INLINE void store_for_int4_mma(const view &to, int64_t row, int col, uint2 codes
     *(uint2 *)view_address(&to, row, col + col % 32) = {low.x | high.x << 4, low.y | high.y << 4};
 }
 
-/* Of each 16 columns, the even ones come first. */
-INLINE void store_for_f16_mma(const view &to, int64_t row, int col, uint2 codes) {
-    EACH(odd, 2) {
-        uint32_t pairs[2];
-        EACH(i, 2) {
-            pairs[i] = round_pair(DTYPE_F16, e4m3_to_float(code_at(codes, 4 * i + odd)),
-                                  e4m3_to_float(code_at(codes, 4 * i + 2 + odd)));
-        }
-        *(uint2 *)view_address(&to, row, col - col % 16 / 2 + 8 * odd) = {pairs[0], pairs[1]};
+/* Under CODES_FOR_F16_MMA, the even ones of each 16 columns come first. */
+INLINE void store_as_f16(const view &to, int64_t row, int col, uint2 codes) {
+    bool in_order = CODE_FORM == CODES_AS_F16;
+    EACH(part, 2) {
+        float values[4];
+        EACH(i, 4)
+            values[i] = e4m3_to_float(code_at(codes, in_order ? 4 * part + i : 2 * i + part));
+        *(uint2 *)view_address(&to, row,
+                               in_order ? col + 4 * part : col - col % 16 / 2 + 8 * part) = {
+            round_pair(DTYPE_F16, values[0], values[1]),
+            round_pair(DTYPE_F16, values[2], values[3])};
     }
 }
 
@@ -79,6 +81,6 @@ INLINE void store_codes(const view &to, int64_t row, int col, uint2 codes, bool 
     if (CODE_FORM == CODES_FOR_INT4_MMA) store_for_int4_mma(to, row, col, codes);
     else if (CODE_FORM == CODES_FOR_FOLDING) store_for_folding(to, row, col, codes);
     else if (col >= (int)to.cols) return;
-    else if (CODE_FORM == CODES_FOR_F16_MMA) store_for_f16_mma(to, row, col, codes);
+    else if (TO_DTYPE == DTYPE_F16) store_as_f16(to, row, col, codes);
     else store_plain_codes(to, row, col, codes, whole);
 }

@@ -9,6 +9,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) weights(weight_job job,
     job.layout.values = VALUES;
     job.layout.order = ORDER;
     job.layout.is_e2m1 = IS_E2M1;
+    job.layout.is_sparse = IS_SPARSE;
     int team_bits = __ffs(job.team) - 1;
     int64_t thread = (int64_t)blockIdx.x * THREADS + threadIdx.x;
     int64_t teams = (int64_t)gridDim.x * THREADS >> team_bits;
