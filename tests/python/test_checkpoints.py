@@ -245,3 +245,11 @@ def test_llm_int8_in_a_tiled_order_is_refused():
     tensors, config = layer_of("bitsandbytes-int8")
     with pytest.raises(ValueError, match="weight_format is not 0"):
         read(tensors | {"weight_format": torch.tensor(2, dtype=torch.uint8)}, config)
+
+
+def test_w4afp8_has_signed_nibbles_with_the_even_column_low():
+    from nibblemm.checkpoints import w4afp8
+
+    pairs = torch.tensor([[0x7F, 0x18] * 32], dtype=torch.uint8).view(torch.int8)
+    w = w4afp8.read({"weight": pairs, "weight_scale_inv": torch.full((1, 1), 0.5)}, {})
+    assert w.dequantize().tolist() == [[-0.5, 3.5, -4, 0.5] * 32]

@@ -151,7 +151,7 @@ def test_a_reload_of_a_part_of_a_layer_is_refused(tmp_path, monkeypatch, saved, 
     ("options", "message"),
     [
         ({}, "the checkpoint is dense, so it needs a scheme"),
-        ({"additional_config": {"nibblemm": "w4a8"}}, "they may be scheme and search"),
+        ({"additional_config": {"nibblemm": "w4a8"}}, "they may be scheme, search, quantize_x"),
         (scheme("w5a5"), "w5a5"),
         (scheme("w4a8", search="no"), "search is 'no'"),
         (scheme({"*.up_prj": None, "*": "w4a8"}), "'\\*.up_prj' matches the name of no linear"),

@@ -69,3 +69,7 @@ class TorchPlace(Place):
             else:
                 array = torch.from_numpy(array)
         return array.to(self.device)
+
+
+def has_fp8_cores(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)

@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nibblemm._torch.places import has_fp8_cores
+
 METHODS = (
     *("gptq", "awq", "auto-round", "bitsandbytes", "compressed-tensors"),
-    *("fp8", "higgs", "mxfp4", "modelopt"),
+    *("fp8", "higgs", "mxfp4", "modelopt", "w4afp8"),
 )
 _OWN_FILES = {
     "quantize_config.json": "gptq",
@@ -52,3 +54,11 @@ def reader_for(quantization: Mapping[str, Any]) -> Any:
     if (method := method_in(quantization)) not in METHODS:
         raise ValueError(f"quant_method is {method!r}; supported: {', '.join(METHODS)}")
     return importlib.import_module(f"nibblemm.checkpoints.{method.replace('-', '_')}")
+
+
+def quantize_x_for(quantization: Mapping[str, Any], device: Any) -> str | None:
+    """What a checkpoint's weights were made for, if the device gains by it."""
+    if method_in(quantization) not in METHODS or not has_fp8_cores(device):
+        return None
+    wants_fp8_x = getattr(reader_for(quantization), "wants_fp8_x", None)
+    return "fp8" if wants_fp8_x and wants_fp8_x(quantization) else None

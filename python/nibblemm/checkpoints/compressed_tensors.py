@@ -1,12 +1,13 @@
 """compressed-tensors' integer, FP8 and FP4 layouts, as llm-compressor writes them."""
 
+import contextlib
 import re
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from nibblemm._weight import Weight
+from nibblemm._weight import Weight, as_sparse
 from nibblemm.checkpoints import _compressed_fp4, _parts
 from nibblemm.checkpoints._parts import (
     FLOATS,
@@ -138,6 +139,20 @@ def _x_scale(tensors: Tensors, inputs: Config) -> Tensor | None:
     return take(tensors, "input_scale", FLOATS, 1) if is_static else None
 
 
+def _is_w4afp8(group: Config) -> bool:
+    inputs = group.get("input_activations") or {}
+    return (_kind(group["weights"]), _kind(inputs)) == ("int4", "float8") and not _is_static(inputs)
+
+
+def wants_fp8_x(config: Config) -> bool:
+    """Not if some layer that could take it was made for another X."""
+    groups = (group for group in (config.get("config_groups") or {}).values() if group["weights"])
+    narrow = [group for group in groups if group["weights"].get("num_bits", 8) < 8]
+    with contextlib.suppress(ValueError):
+        return bool(narrow) and all(map(_is_w4afp8, narrow))
+    return False
+
+
 def _describe(config: Config, name: Name) -> tuple[str, str, Config, Config]:
     """A layer's layout and family, and the arguments of its weights and of its activations."""
     _parts.refuse_if_set(config, "transform_config")
@@ -150,6 +165,8 @@ def _describe(config: Config, name: Name) -> tuple[str, str, Config, Config]:
     if scheme := _compressed_fp4.SCHEMES.get(layout):
         _compressed_fp4.check(scheme, weights)
         return layout, scheme, weights, {}
+    if _is_w4afp8(group):
+        inputs = {}
     if (family := FAMILIES.get((_kind(weights), _kind(inputs)))) is None:
         activations = _kind(inputs) or "floating-point"
         raise ValueError(f"{_kind(weights)} weights with {activations} activations are unsupported")
@@ -185,8 +202,7 @@ def check(config: Config, name: Name = "") -> None:
         _is_static(inputs)
 
 
-def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
-    """Gives the scheme that the config describes, with its rounding of activations."""
+def _read_dense(tensors: Tensors, config: Config, name: Name) -> Weight:
     layout, family, weights, inputs = _describe(config, name)
     if layout in _compressed_fp4.SCHEMES:
         return _compressed_fp4.read(tensors, family)
@@ -229,3 +245,13 @@ def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
     zeros = None if zeros is None else by_row(zeros)
     x_scale = _x_scale(tensors, inputs)
     return _parts.grouped(family, codes, by_row(scales), cols, zeros, g_idx, x_scale=x_scale)
+
+
+def read(tensors: Tensors, config: Config, name: Name = "") -> Weight:
+    """Gives the scheme that the config describes, with its rounding of activations. Where that says
+    2:4, it gets `-s24` if it can: act-order, for one, breaks up the fours."""
+    weight, sparsity = _read_dense(tensors, config, name), config.get("sparsity_config") or {}
+    if sparsity.get("sparsity_structure") == "2:4":
+        with contextlib.suppress(ValueError):
+            return as_sparse(weight)
+    return weight

@@ -1,14 +1,18 @@
 """Loading a transformers checkpoint that another tool quantized."""
 
+import contextlib
 import inspect
 from typing import Any
 
+import torch
+
 from nibblemm._container import FilePath
 from nibblemm._files import blaming
-from nibblemm.checkpoints._config import reader_for
+from nibblemm.checkpoints._config import quantize_x_for, reader_for
 from nibblemm.torch import _gguf, _hollow
 from nibblemm.torch._checkpoint import Checkpoint
 from nibblemm.torch._filler import Filler
+from nibblemm.torch._quantize_inputs import quantize_inputs
 
 
 def from_pretrained(
@@ -23,9 +27,9 @@ def from_pretrained(
 ) -> Any:
     """A transformers model, in evaluation mode, from a checkpoint that another tool quantized.
 
-    It reads GPTQ, AWQ, AutoRound, bitsandbytes, compressed-tensors, FP8, HIGGS, MXFP4 and ModelOpt,
-    without their packages, and GGUF. The codes stay as they are, and no quantized layer or expert
-    is ever dense.
+    It reads GPTQ, AWQ, AutoRound, bitsandbytes, compressed-tensors, FP8, HIGGS, MXFP4, ModelOpt and
+    W4AFP8, without their packages, and GGUF. The codes stay as they are, and no quantized layer or
+    expert is ever dense.
 
     name_or_folder: or the path of a GGUF file.
     gguf_file: the name of one in `name_or_folder`.
@@ -73,6 +77,9 @@ def from_pretrained(
         config.name_or_path = str(name_or_folder)
         model = _hollow.transformers_model(model_class, config, **options)
         Filler(model, checkpoint, device, dtype).fill(saved, reader, quantization)
+        if quantize_x := quantize_x_for(quantization, torch.device(device)):
+            with contextlib.suppress(ValueError):  # no layer can take it
+                quantize_inputs(model, quantize_x)
     if checkpoint.has_adapter():  # as transformers does
         model.load_adapter(str(checkpoint.folder))
     if model.can_generate() and (checkpoint.folder / "generation_config.json").is_file():

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from torch import Tensor
-from vllm import envs
 
 from nibblemm._files import blaming
 from nibblemm._format import Format
 from nibblemm._weight import Weight, wrap
 from nibblemm.vllm._checkpoint import Checkpoint
+from nibblemm.vllm._options import product_options
 
 
 class NibblemmMethod(ABC):
@@ -19,7 +19,7 @@ class NibblemmMethod(ABC):
 
     def __init__(self, vllm_config: Any, checkpoint: Checkpoint, search: bool) -> None:
         self.vllm_config, self._checkpoint, self._search = vllm_config, checkpoint, search
-        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        self.options = product_options(checkpoint.config, vllm_config)
 
     @abstractmethod
     def parts(self, layer: Any) -> list[Tensor]:

@@ -117,6 +117,11 @@ class Checkpoint:
             if is_interleaved and not name.endswith("down_proj"):
                 self._interleaved.add(name)
 
+    def has_all_experts(self) -> bool:
+        """Whether our layers have claimed some, and vLLM's none."""
+        claimed = self._members.keys() & self._experts.keys()
+        return bool(claimed) and not any(name.endswith(EXPERTS) for name in self.refused)
+
     def _read(self, name: str, members: dict[str, Tensor]) -> Weight:
         layout = self._layout()
         with blaming(name), malformed_config():

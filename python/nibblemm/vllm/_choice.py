@@ -13,33 +13,17 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.v1.kv_cache_interface import is_quantized_kv_cache, kv_cache_uses_per_token_head_scales
 
-from nibblemm.torch._layers import check_all_match, first_match, patterns_of
+from nibblemm.torch._layers import check_all_match, first_match
 from nibblemm.vllm._checkpoint import EXPERTS
 from nibblemm.vllm._expert_limits import formula_of, obstacle_in
 from nibblemm.vllm._experts import NibblemmMoEMethod, is_interleaved
 from nibblemm.vllm._method import NibblemmLinearMethod
-from nibblemm.vllm._stock import METHOD
-
-_EXAMPLE = f"--additional-config.{METHOD}.scheme w4a16-g128"
-
-
-def dense_options(config: Any, vllm_config: Any) -> tuple[dict[str, str | None], bool]:
-    """The schemes by patterns of names, and whether to search. None for a quantized checkpoint."""
-    if config.quantization:
-        return {}, False
-    options = vllm_config.additional_config.get(METHOD, {})
-    if not isinstance(options, dict) or options.keys() - {"scheme", "search"}:
-        raise ValueError(f"the options are {options!r}; they may be scheme and search: {_EXAMPLE}")
-    if not options.get("scheme"):
-        raise ValueError(f"the checkpoint is dense, so it needs a scheme: {_EXAMPLE}")
-    if not isinstance(search := options.get("search", False), bool):
-        raise ValueError(f"search is {search!r}; it must be true or false")
-    return patterns_of(options["scheme"]), search
+from nibblemm.vllm._options import check_none_for_dense, dense_options
 
 
 def check_options_apply(config: Any, model: Any, vllm_config: Any) -> None:
-    if config.quantization and (options := vllm_config.additional_config.get(METHOD)):
-        raise ValueError(f"the checkpoint is quantized already: remove the options {options}")
+    if config.quantization:
+        check_none_for_dense(vllm_config)
     if vllm_config.parallel_config.pipeline_parallel_size == 1:  # else others have layers too
         layers = (module for module in model.modules() if isinstance(module, LinearBase))
         names = [name for layer in layers for name in part_names(config, layer.prefix)]

@@ -99,6 +99,9 @@ class NibblemmConfig(QuantizationConfig):
         return self._others().get_cache_scale_mapper()
 
     def get_checkpoint_weight_mapper(self) -> Any:
+        """vLLM's for W4AFP8 renames the weight of every expert, for its own kernel."""
+        if self.quantization.get("quant_method") == "w4afp8" and self.checkpoint.has_all_experts():
+            return super().get_checkpoint_weight_mapper()
         return self._others().get_checkpoint_weight_mapper()
 
     def get_kv_cache_dtype(self, prefix: str) -> Any:

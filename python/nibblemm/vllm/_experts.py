@@ -17,7 +17,7 @@ from nibblemm.vllm._base import NibblemmMethod
 from nibblemm.vllm._checkpoint import Checkpoint
 from nibblemm.vllm._expert_biases import create_biases, store_bias
 from nibblemm.vllm._expert_intake import DOWN, FIRST, GATE, GATE_UP, SECOND, UP, ExpertIntake
-from nibblemm.vllm._products import mixture_flags, prepare_stacks
+from nibblemm.vllm._products import flags_of, prepare_stacks
 from nibblemm.vllm._shards import matrix_of
 from nibblemm.vllm._version import fitting
 
@@ -155,7 +155,7 @@ class NibblemmMoEMethod(NibblemmMethod, FusedMoEMethodBase):
             return
         for which, w in enumerate(stacks):
             self._register(layer, which, w._packed)
-        self.formats, self._flags = formats, mixture_flags(formats, self.batch_invariant)
+        self.formats, self._flags = formats, flags_of(formats, self.options)
 
     def parts(self, layer: Any) -> list[Tensor]:
         return [getattr(layer, name) for name in _PARAMETERS]
@@ -165,7 +165,7 @@ class NibblemmMoEMethod(NibblemmMethod, FusedMoEMethodBase):
         about, k, dtype = self.moe, self.moe.experts_per_token, self.intake.dtype
         rows = about.max_num_tokens * about.dp_size * about.pcp_size * k
         activation = self._formula.activation
-        prepare_stacks(self.weights(layer), activation, rows, dtype, self.batch_invariant)
+        prepare_stacks(self.weights(layer), activation, rows, dtype, self.options)
         x = torch.zeros(1, self.intake.hidden, dtype=dtype, device=self.intake.device)
         self.apply(layer, x, x.new_zeros(1, k), x.new_zeros(1, k, dtype=torch.int32))
 

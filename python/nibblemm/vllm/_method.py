@@ -14,7 +14,7 @@ from nibblemm._format import Format
 from nibblemm.vllm._base import NibblemmMethod
 from nibblemm.vllm._checkpoint import Checkpoint
 from nibblemm.vllm._intake import AwaitedWeight, Intake
-from nibblemm.vllm._products import multiply
+from nibblemm.vllm._products import flags_of, multiply
 from nibblemm.vllm._shards import Loader
 from nibblemm.vllm._version import fitting
 
@@ -81,6 +81,7 @@ class NibblemmLinearMethod(NibblemmMethod, LinearMethodBase):
             for name, tensor in named.items():
                 layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
             self.formats, layer.gathered_columns = formats, columns
+            self._flags = [flags_of([fmt], self.options) for fmt in formats]
             layer.weight.weight_loader = loader
             return
         self._check_same(formats, (columns is None) == (layer.gathered_columns is None))
@@ -100,9 +101,9 @@ class NibblemmLinearMethod(NibblemmMethod, LinearMethodBase):
         if layer.gathered_columns is not None:
             x = tensor_model_parallel_all_gather(x, -1).index_select(-1, layer.gathered_columns)
         outputs, start = [], 0
-        for fmt, packed in zip(self.formats, self.parts(layer), strict=True):
+        for fmt, packed, flags in zip(self.formats, self.parts(layer), self._flags, strict=True):
             own_bias = None if bias is None else bias[start : start + fmt.n]
-            outputs.append(multiply(x, fmt, packed, own_bias, self.batch_invariant))
+            outputs.append(multiply(x, fmt, packed, own_bias, flags))
             start += fmt.n
         if self._padding:
             outputs.append(x.new_zeros(*x.shape[:-1], self._padding))

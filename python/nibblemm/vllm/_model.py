@@ -20,12 +20,14 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from nibblemm._native import PACKED_VERSION
+from nibblemm._quantize_x import quantize_x_flags, refusal_of
 from nibblemm.vllm._base import NibblemmMethod
 from nibblemm.vllm._choice import check_options_apply, part_names
 from nibblemm.vllm._expert_biases import order_bias
 from nibblemm.vllm._experts import NibblemmMoEMethod
 from nibblemm.vllm._method import NibblemmLinearMethod
-from nibblemm.vllm._products import prepare_products
+from nibblemm.vllm._options import given_options, product_options
+from nibblemm.vllm._products import prepare_products, quantize_x_of
 from nibblemm.vllm._saved_stacks import without_stacks
 from nibblemm.vllm._stock import METHOD
 from nibblemm.vllm._version import fitting, logger
@@ -51,7 +53,7 @@ def watch_new_models() -> None:
             with fitting():
                 if model_config.runner_type != "draft":  # the options are meant for its target
                     check_options_apply(config, model, vllm_config)
-                _attach(model, config, vllm_config)
+                _attach(model, config, vllm_config, model_config.runner_type == "draft")
             if isinstance(loader, DummyModelLoader):
                 loader.load_weights = functools.partial(_load_random, loader.load_weights)
         return model
@@ -59,7 +61,7 @@ def watch_new_models() -> None:
     BaseModelLoader.create_model = create_model
 
 
-def _attach(model: Any, config: Any, vllm_config: Any) -> None:
+def _attach(model: Any, config: Any, vllm_config: Any, is_draft: bool) -> None:
     device, dtype = torch.empty(0).device, torch.get_default_dtype()
     load, finish = model.load_weights, getattr(model, "process_weights_after_loading", None)
     experts = _our_layers(model, NibblemmMoEMethod)
@@ -75,6 +77,8 @@ def _attach(model: Any, config: Any, vllm_config: Any) -> None:
 
     def process_weights_after_loading() -> None:
         _check_finished(model, config)
+        if not is_draft:
+            _check_quantize_x_applies(model, vllm_config)
         for layer in experts:
             order_bias(layer, layer.quant_method.intake)
         if finish:
@@ -108,6 +112,14 @@ def _check_finished(model: Any, config: Any) -> None:
         raise ValueError(f"{unfinished[0]}: only some of its tensors came, and it needs them all")
 
 
+def _check_quantize_x_applies(model: Any, vllm_config: Any) -> None:
+    flags = quantize_x_flags(given_options(vllm_config).get("quantize_x"))
+    formats = (fmt for layer in _our_layers(model) for fmt in layer.quant_method.formats)
+    refusals = [refusal_of(fmt, flags) for fmt in formats] if flags else []
+    if refusals and all(refusals) and vllm_config.parallel_config.pipeline_parallel_size == 1:
+        raise ValueError(refusals[0])
+
+
 def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) -> None:
     kinds = LinearBase, ParallelLMHead, RoutedExperts
     layers = [module for module in model.modules() if isinstance(module, kinds)]
@@ -125,7 +137,7 @@ def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) ->
         [w for m in _our_layers(model, NibblemmLinearMethod) for w in m.quant_method.weights(m)],
         max_m,
         dtype,
-        any(layer.quant_method.batch_invariant for layer in ours),
+        product_options(config.checkpoint.config, vllm_config),
         vllm_config.compilation_config.mode != CompilationMode.NONE,
     )
     for layer in _our_layers(model, NibblemmMoEMethod):
@@ -159,7 +171,10 @@ def _gathers(layer: Any) -> bool:
 def _key_compiled_code(layers: list[Any]) -> None:
     """vLLM keeps compiled code under a key of its configs, but the code holds our formats, and
     those come from the tensors."""
-    facts = [(m.prefix, [fmt.key for fmt in m.quant_method.formats], _gathers(m)) for m in layers]
+    facts = [
+        (m.prefix, [fmt.key for fmt in m.quant_method.formats], _gathers(m), m.quant_method.options)
+        for m in layers
+    ]
     for config in {
         id(m.quant_method.vllm_config): m.quant_method.vllm_config for m in layers
     }.values():
@@ -172,6 +187,8 @@ def _runner(layer: Any, config: Any) -> str:
     method = layer.quant_method
     if isinstance(method, NibblemmMethod):
         schemes = " and ".join(dict.fromkeys(fmt.scheme for fmt in method.formats))
+        if quantize_x := quantize_x_of(method.formats, method.options):
+            schemes += f" with {quantize_x} X from {method.options.min_rows} rows"
         return f"of experts in {schemes}" if isinstance(layer, RoutedExperts) else f"in {schemes}"
     name, refused = type(method).__name__, config.checkpoint.refused
     if isinstance(layer, RoutedExperts):

@@ -1,6 +1,6 @@
 """The products that a server makes, and their kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,16 @@ from nibblemm._format import OF_X, Format
 from nibblemm._linear import product_flags
 from nibblemm._prepare import prepare
 from nibblemm._product import Product
+from nibblemm._quantize_x import quantize_x_flags, refusal_of, x_code_dtype
 from nibblemm._torch import dispatch
 from nibblemm._torch.places import DTYPE_IDS, TORCH_DTYPES
 from nibblemm._weight import Weight
+from nibblemm.vllm._options import ProductOptions
 
 
 def _is_fast(fmt: Format) -> bool:
     """vLLM's own kernels for this scheme keep their sums in the tensor core, too."""
-    return fmt.scheme == "fp8"
+    return fmt.scheme in ("fp8", "fp8-s24")
 
 
 def _has_plain_row_codes(fmt: Format) -> bool:
@@ -36,44 +38,67 @@ def _row_codes(x: Tensor, code_dtype: int) -> tuple[Tensor, Tensor]:
     return values.to(TORCH_DTYPES[code_dtype]), scales
 
 
-def multiply(
-    x: Tensor, fmt: Format, packed: Tensor, bias: Tensor | None, batch_invariant: bool
-) -> Tensor:
+def quantize_x_of(formats: Iterable[Format], options: ProductOptions) -> str | None:
+    """For products that share their flags."""
+    flags = quantize_x_flags(options.quantize_x)
+    return None if any(refusal_of(fmt, flags) for fmt in formats) else options.quantize_x
+
+
+def flags_of(formats: Sequence[Format], options: ProductOptions) -> int:
+    flags = product_flags(all(map(_is_fast, formats)), False, options.batch_invariant)
+    return flags | quantize_x_flags(quantize_x_of(formats, options), options.min_rows)
+
+
+def _rounds_in_graph(fmt: Format, flags: int) -> bool:
+    return _has_plain_row_codes(fmt) and x_code_dtype(fmt, flags) == fmt.x_code_dtype
+
+
+def multiply(x: Tensor, fmt: Format, packed: Tensor, bias: Tensor | None, flags: int) -> Tensor:
     operands, out_dtype = {"bias": bias}, 0
-    if torch.compiler.is_compiling() and _has_plain_row_codes(fmt):
+    if torch.compiler.is_compiling() and _rounds_in_graph(fmt, flags):
         out_dtype = DTYPE_IDS[x.dtype]
         x, operands["x_scales"] = _row_codes(x, fmt.x_code_dtype)
-    flags = product_flags(_is_fast(fmt), False, batch_invariant)
     return dispatch.linear(Product(fmt, packed, x, operands, out_dtype, None, flags))
 
 
-def mixture_flags(formats: Iterable[Format], batch_invariant: bool) -> int:
-    return product_flags(all(map(_is_fast, formats)), False, batch_invariant)
+def _ways(
+    formats: Sequence[Format], max_rows: int, options: ProductOptions
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each set of `prepare`'s options that `flags_of` can stand for, with its most rows."""
+    fast = all(map(_is_fast, formats))
+    shared = {"fast_accumulation": fast, "batch_invariant": options.batch_invariant}
+    if quantize_x := quantize_x_of(formats, options):
+        yield max_rows, shared | {"quantize_x": quantize_x}
+        max_rows = min(max_rows, options.min_rows * max(formats[0].experts, 1))
+    if max_rows:
+        yield max_rows, shared
 
 
 def prepare_stacks(
-    stacks: list[Weight], activation: str, max_rows: int, dtype: torch.dtype, batch_invariant: bool
+    stacks: list[Weight],
+    activation: str,
+    max_rows: int,
+    dtype: torch.dtype,
+    options: ProductOptions,
 ) -> None:
     """Compiles the two products of a mixture. They overlap, and the first applies the gate."""
     first, second = stacks
-    flags: dict[str, Any] = {"overlap": True, "batch_invariant": batch_invariant}
-    flags["fast_accumulation"] = all(_is_fast(w._format) for w in stacks)
-    gated = first._format.n > second._format.k
-    prepare([first], max_rows, dtype, dtype, activation=activation, gated=gated, **flags)
-    prepare([second], max_rows, dtype, dtype, **flags)
+    gate: dict[str, Any] = {"activation": activation, "gated": first._format.n > second._format.k}
+    for rows, way in _ways([w._format for w in stacks], max_rows, options):
+        prepare([first], rows, dtype, dtype, overlap=True, **gate, **way)
+        prepare([second], rows, dtype, dtype, overlap=True, **way)
 
 
 def prepare_products(
-    weights: list[Weight], max_m: int, dtype: torch.dtype, batch_invariant: bool, compiled: bool
+    weights: list[Weight], max_m: int, dtype: torch.dtype, options: ProductOptions, compiled: bool
 ) -> None:
     """Compiles all that `multiply` can ask for. Parts of a compiled model stay eager."""
-    groups: dict[tuple[torch.dtype, bool], list[Weight]] = {}
+    groups: dict[tuple[torch.dtype, int], list[Weight]] = {}
     for w in weights:
-        fmt = w._format
-        groups.setdefault((dtype, _is_fast(fmt)), []).append(w)
-        if compiled and _has_plain_row_codes(fmt):
-            groups.setdefault((TORCH_DTYPES[fmt.x_code_dtype], _is_fast(fmt)), []).append(w)
-    for (x_dtype, fast), group in groups.items():
-        prepare(
-            group, max_m, x_dtype, dtype, fast_accumulation=fast, batch_invariant=batch_invariant
-        )
+        fmt, flags = w._format, flags_of([w._format], options)
+        groups.setdefault((dtype, flags), []).append(w)
+        if compiled and _rounds_in_graph(fmt, flags):
+            groups.setdefault((TORCH_DTYPES[fmt.x_code_dtype], flags), []).append(w)
+    for (x_dtype, _), group in groups.items():
+        for rows, way in _ways([group[0]._format], max_m, options):
+            prepare(group, rows, x_dtype, dtype, **way)

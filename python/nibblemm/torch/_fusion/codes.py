@@ -11,6 +11,7 @@ from torch.fx.experimental import symbolic_shapes
 from nibblemm._dtypes import E4M3, I8
 from nibblemm._format import OF_X, SCALE_BLOCK, Format
 from nibblemm._quantize_x import flags_at, x_code_dtype
+from nibblemm._torch.places import has_fp8_cores
 
 Codes = tuple[Tensor, Tensor]
 
@@ -51,7 +52,7 @@ def suits_compiler(treatment: Treatment, x: Tensor) -> bool:
     if not is_dynamo_compiling() or is_exporting() or not is_for_torch(treatment, x.shape[-1]):
         return False
     needs_ada = treatment.dtype == E4M3 and x.is_cuda  # for Triton's e4m3
-    return not needs_ada or torch.cuda.get_device_capability(x.device) >= (8, 9)
+    return not needs_ada or has_fp8_cores(x.device)
 
 
 def quantize_in_torch(x: Tensor, treatment: Treatment) -> Codes:
