@@ -8,13 +8,13 @@ static bool are_multiples(const float *values, int count, double unit) {
 }
 
 integer_table round_table(const float *values, int count, int reach) {
-    double largest = 0;
-    for (int i = 0; i < count; i++) largest = fmax(largest, fabsf(values[i]));
+    float largest = 0;
+    for (int i = 0; i < count; i++) largest = greater(fabsf(values[i]), largest);
     /* Under a power of two, e2m1 and other tables of small integers lose nothing. */
     int exponent = 0;
     (void)frexp(largest / (reach + 0.5), &exponent);
     double unit = ldexp(1, exponent);
-    if (!are_multiples(values, count, unit)) unit = largest / reach;
+    if (!are_multiples(values, count, unit)) unit = (double)largest / reach;
     integer_table table = {.unit = (float)unit};
     for (int i = 0; i < count; i++) table.entries[i] = (int8_t)lrint(values[i] / unit);
     return table;
