@@ -9,6 +9,7 @@ from oracle import in_code_basis, make_weight, relative_error
 from tiny_models import IDS, mixture, tiny
 
 import nibblemm as nm
+from nibblemm._torch.places import has_fp8_cores
 from nibblemm.torch import quantize_inputs, quantize_model
 
 N, K = 72, 416
@@ -27,9 +28,8 @@ TWINS = {"int8": "w8a8", "fp8": "fp8"}
 
 @pytest.fixture(params=TWINS)
 def kind(request, device):
-    if request.param == "fp8" and device.type == "cuda":
-        if torch.cuda.get_device_capability() < (8, 9):
-            pytest.skip("no fp8")
+    if request.param == "fp8" and device.type == "cuda" and not has_fp8_cores(device):
+        pytest.skip("no fp8")
     return request.param
 
 
