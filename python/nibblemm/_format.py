@@ -61,7 +61,7 @@ class Format:
 
     @property
     def tied_columns(self) -> int:
-        """How many adjacent ones are rounded together: a pair, or the four of which two are kept."""
+        """How many adjacent ones are rounded together: a pair, or a sparse run of four."""
         return 4 if self.is_sparse else 2 if "x2" in self.scheme else 1
 
     @property

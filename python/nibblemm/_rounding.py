@@ -113,10 +113,12 @@ class Rounder:
     def round_in_turn(self) -> None:
         """GPTQ: each column makes up for the errors of those before it."""
         metric = self.metric
-        self._round(self._searched(), self.wanted + 0, self.wanted + 0, metric.feedback, metric.pivots)
+        self._round(
+            self._searched(), self.wanted + 0, self.wanted + 0, metric.feedback, metric.pivots
+        )
 
     def round_again(self) -> None:
-        """Each column makes up for the errors of all the others. A sparse weight keeps its places."""
+        """Each column makes up for the errors of all the others. Pruned places stay pruned."""
         shares, values = self.metric.hessian / self.metric.hessian.diagonal(), self.best.values
         targets = values + (self.wanted - values) @ shares
         self._round(self.best.plain, targets, values + 0, shares, 0 * self.metric.pivots)

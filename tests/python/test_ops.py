@@ -7,6 +7,7 @@ import torch
 from oracle import assert_right, dense_of, make_weight
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import nibblemm as nm
 from nibblemm.torch import Linear, overlap_launches
@@ -125,6 +126,15 @@ def test_gradients_are_those_of_the_dequantized_layer(device, scheme, compiled):
     call(x).backward(grad.to(device))
     assert_right(x.grad, grad.double() @ dense_of(layer.weight))
     assert_right(layer.bias.grad, grad.double().sum((0, 1)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradients_of_x_and_bias_under_checkpointing(reentrant):
+    layer, x = make_layer("nf4-g64", "cpu"), inputs(6, "cpu").requires_grad_()
+    grad = torch.randn(6, 70).bfloat16()
+    checkpoint(layer, x, use_reentrant=reentrant).backward(grad)
+    assert_right(x.grad, grad.double() @ dense_of(layer.weight))
+    assert_right(layer.bias.grad, grad.double().sum(0))
 
 
 def test_vmap():

@@ -27,8 +27,9 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
     ctx.shapes = {name: each.shape for name, each in operands.items() if each is not None}
 
 
-def _gradient(ctx: Any, name: str, grad: Tensor) -> Tensor | None:
-    packed, ends = ctx.saved_tensors
+def _gradient(
+    ctx: Any, name: str, grad: Tensor, packed: Tensor, ends: Tensor | None
+) -> Tensor | None:
     weight = packed, ctx.key, ctx.version
     if name == "x":  # rounding it counts as the identity: the straight-through estimate
         if ends is not None:
@@ -47,7 +48,8 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.has_gate:
         refuse_gradient()
     wanted = zip(LINEAR_ARGUMENTS, ctx.needs_input_grad, strict=False)
-    return tuple(_gradient(ctx, name, grad) if needed else None for name, needed in wanted)
+    saved = ctx.saved_tensors  # checkpointing unpacks them only once
+    return tuple(_gradient(ctx, name, grad, *saved) if needed else None for name, needed in wanted)
 
 
 def _linear_of_batches(info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:

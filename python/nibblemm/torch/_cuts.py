@@ -47,7 +47,11 @@ def take_columns(w: Weight, rank: int, ranks: int) -> tuple[Weight, Tensor | Non
     columns from all over X, and the second result lists them."""
     fmt = w._format
     group = fmt.group
-    units = {"a group": group, "a Hadamard block": fmt.hadamard, "a sparse run" if fmt.is_sparse else "a pair": fmt.tied_columns}
+    units = {
+        "a group": group,
+        "a Hadamard block": fmt.hadamard,
+        "a sparse run" if fmt.is_sparse else "a pair": fmt.tied_columns,
+    }
     units["a super-block"] = _SUPER_BLOCK * ("super_scales" in fmt.members)
     part = share("K", fmt.k, rank, ranks, units)
     plain = byte_members(w)
