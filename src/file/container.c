@@ -24,6 +24,7 @@ static nmm_status read_at(const container *c, int64_t offset, size_t bytes, void
 }
 
 nmm_status read_tensor(const container *c, const tensor *t, size_t offset, size_t bytes, void *to) {
+    if (t->shard) c = t->shard;
     return blame("tensor", t->name, read_at(c, c->data_at + t->begin + (int64_t)offset, bytes, to));
 }
 
@@ -67,6 +68,14 @@ static nmm_status check_places(container *c, int64_t data_bytes) {
     return REFUSE("%" PRId64 " bytes follow its last tensor", data_bytes - next);
 }
 
+nmm_status read_header_text(container *c, int64_t offset, uint64_t length) {
+    if (length > MAX_HEADER_BYTES)
+        return REFUSE("its header is too large; the limit is %d bytes", MAX_HEADER_BYTES);
+    c->data_at = offset + (int64_t)length;
+    c->header = calloc(length + 1, 1);
+    return c->header ? read_at(c, offset, length, c->header) : NO_MEMORY("the header of a file");
+}
+
 static nmm_status read_header(container *c, int64_t file_bytes) {
     uint8_t start[LENGTH_BYTES];
     if (file_bytes < LENGTH_BYTES)
@@ -77,30 +86,38 @@ static nmm_status read_header(container *c, int64_t file_bytes) {
     if (length > (uint64_t)file_bytes - LENGTH_BYTES)
         return REFUSE(NOT_SAFETENSORS "its header would take %" PRIu64 " of its %" PRId64 " bytes",
                       length, file_bytes);
-    if (length > MAX_HEADER_BYTES)
-        return REFUSE("its header is too large; the limit is %d bytes", MAX_HEADER_BYTES);
-    c->data_at = LENGTH_BYTES + (int64_t)length;
-    c->header = calloc(length + 1, 1);
-    if (!c->header) return NO_MEMORY("the header of a file");
-    TRY(read_at(c, LENGTH_BYTES, length, c->header));
+    TRY(read_header_text(c, LENGTH_BYTES, length));
     return parse_header(c, length);
 }
 
-nmm_status open_container(const char *path, container *c) {
+nmm_status open_regular_file(const char *path, container *c, int64_t *bytes) {
     *c = (container){.tensors = LIST_OF(tensor), .notes = LIST_OF(note), .sizes = LIST_OF(int64_t)};
     /* Without O_NONBLOCK, opening a FIFO waits for a writer. */
     c->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
     struct stat facts;
     if (c->descriptor < 0 || fstat(c->descriptor, &facts) != 0) return cannot_read();
     if (!S_ISREG(facts.st_mode)) return FAIL(NMM_IO_FAILED, "it is not a regular file");
-    TRY(read_header(c, facts.st_size));
-    return check_places(c, facts.st_size - c->data_at);
+    *bytes = facts.st_size;
+    return NMM_OK;
 }
 
-void close_container(container *c) {
+nmm_status open_container(const char *path, container *c) {
+    int64_t bytes = 0;
+    TRY(open_regular_file(path, c, &bytes));
+    TRY(read_header(c, bytes));
+    return check_places(c, bytes - c->data_at);
+}
+
+static void close_one(container *c) {
     if (c->descriptor >= 0) close(c->descriptor);
     free(c->header);
     free(c->tensors.items);
     free(c->notes.items);
     free(c->sizes.items);
+}
+
+void close_container(container *c) {
+    for (int i = 0; i < c->shard_count; i++) close_one(&c->shards[i]);
+    free(c->shards);
+    close_one(c);
 }

@@ -15,7 +15,8 @@ nmm_status blame_file(const char *path, nmm_status status) {
 }
 
 static nmm_status fill_file(const char *path, nmm_file *file) {
-    TRY(open_container(path, &file->container));
+    size_t stem;
+    TRY((ends_in(path, ".json", &stem) ? open_index : open_container)(path, &file->container));
     file->path = strdup(path);
     return file->path ? list_entries(file) : NO_MEMORY("a path");
 }

@@ -94,7 +94,7 @@ static nmm_status read_fields(json *j, parser *p) {
     return NMM_OK;
 }
 
-static nmm_status add_within_limit(name_list *list, const void *item, const char *what) {
+nmm_status add_within_limit(name_list *list, const void *item, const char *what) {
     if (list->count < MAX_HEADER_ITEMS) return add_item(list, item);
     return REFUSE("it has too many %s; the limit is %d", what, MAX_HEADER_ITEMS);
 }

@@ -1,5 +1,6 @@
 """A C program reads what Python wrote, and gets Python's bytes."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -11,6 +12,8 @@ import torch
 from c_files import as_in_c, read_in_c
 from oracle import SCHEMES, make_weight, relative_error
 from safetensors.torch import load_file, save_file
+from test_gguf_types import weight_of
+from tiny_models import tiny
 from torch import nn
 
 import nibblemm as nm
@@ -29,10 +32,11 @@ def every_kind():
     """Sizes of 1 tell a vector from a matrix."""
     weights = {}
     for n, k in (70, 288), (1, 32):
-        for scheme in [*SCHEMES, "mxfp4", "nvfp4"]:
+        for scheme in [*SCHEMES, "mxfp4", "nvfp4", "w4a16-g32-zp-s24", "fp8-s24"]:
             weights[f"{scheme}.{n}"] = make_weight(scheme, n, k)
         weights[f"perm.{n}"] = make_weight("w8a8", n, k, perm=torch.randperm(k), x_scale=0.5)
         weights[f"smooth.{n}"] = make_weight("w4a4", n, k, smoothing=torch.rand(k) / 2 + 0.5)
+    weights |= {kind: weight_of(kind) for kind in ("Q5_1", "Q4_K", "Q6_K")}
     weights["one"] = make_weight("w4a16-g32-zp", 1, 1, dtype=torch.float16)
     weights["in pieces"] = make_weight("w8a16", 1100, 1000)
     stacks = {f"{name}.stack": nm.stack([w]) for name, w in weights.items()}
@@ -122,6 +126,40 @@ def test_a_damaged_state_dict_is_refused_as_in_python(path, name, value, message
         weight_from(state, "a.")
     with pytest.raises(ValueError, match=f'{path.name}: the weight "a.weight": .*{message}'):
         read_in_c(path)
+
+
+@pytest.fixture
+def index(tmp_path):
+    model = tiny("llama")
+    quantize_model(model, "w4a16-g32")
+    model.save_pretrained(tmp_path / "whole")
+    model.save_pretrained(tmp_path, max_shard_size=100)
+    return tmp_path / "model.safetensors.index.json"
+
+
+def test_an_index_opens_all_its_shards(index):
+    places = json.loads(index.read_text())["weight_map"]
+    assert any(places[n] != places[n[:-5] + "weight"] for n in places if n.endswith("codes"))
+    assert read_in_c(index) == read_in_c(index.parent / "whole" / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("places", "message"),
+    [
+        ({"a": "absent"}, 'the shard "absent": it cannot be read'),
+        ({"a": "whole/model.safetensors"}, "must lie beside the index"),
+        ({"a": "config.json"}, "it is not a safetensors file"),
+        ({"a": 1}, 'the tensor "a"'),
+        ({"a": "one"}, 'the shard "one" lacks the tensor "a"'),
+        ({}, "its weight_map names no tensor"),
+    ],
+)
+def test_a_bad_index_is_refused(tmp_path, places, message):
+    save_file({"b": torch.ones(1)}, tmp_path / "one")
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "index.json").write_text(json.dumps({"weight_map": places}))
+    with pytest.raises((ValueError, OSError), match=message):
+        read_in_c(tmp_path / "index.json")
 
 
 def run_example(*arguments):

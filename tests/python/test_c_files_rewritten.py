@@ -98,7 +98,7 @@ def with_tensor(dtype, shape, more=b""):
         (b'version":"2"', b'version":"3"', 'version is "3"'),
         (b"format_version", b"version", "not a nibblemm file"),
         (b'"w.scheme"', b'"other"', "the metadata has no scheme"),
-        (b"g32-zp", b"g32-zp-s24", '"w": scheme:'),
+        (b"g32-zp", b"g32-zp-s48", '"w": scheme:'),
         (b"g32-zp", b"g32", '"w.zeros": the weight\'s scheme has no such member'),
         (b'"w.perm"', b'"w.low_rank"', '"w.low_rank": it is a member that is unknown'),
         (b'"w.perm"', b'"perm"', '"w": its member "perm" is missing'),
