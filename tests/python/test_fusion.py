@@ -93,6 +93,21 @@ def write_before_the_sum(self, x):
     return x + y
 
 
+def write_through_an_attribute(self, x):
+    self.kept = x = x.clone()
+    y = self.a(x)
+    self.kept.mul_(2)
+    return y - self.b(x)
+
+
+def write_through_a_list(self, x):
+    x, kept = x.clone(), []
+    kept.append(x)
+    y = self.a(x)
+    kept[0].mul_(2)
+    return y - self.b(x)
+
+
 def write_to_the_residual(self, x):
     kept = x = x.clone()
     x += self.a(x.cos())
@@ -172,6 +187,8 @@ FLOWS = {
     sums_used_again: ["64"],
     write_between: ["32", "32"],
     write_before_the_sum: ["32"],
+    write_through_an_attribute: ["32", "32"],
+    write_through_a_list: ["32", "32"],
     write_to_the_residual: ["32"],
     broadcast_residual: ["32"],
     wider_residual: ["32"],
@@ -195,6 +212,39 @@ def test_fusion_follows_the_data(device, forward, mode):
         assert seen == FLOWS[forward]
         assert type(y) is torch.Tensor and y.dtype == plain(x).dtype
         assert_right(y, plain(x))
+
+
+def write_to_another_argument(self, x, other):
+    y = self.a(x)
+    other.mul_(2)
+    return other + y - self.b(x)
+
+
+@torch.inference_mode()
+def test_two_arguments_may_be_one_tensor():
+    plain, fused = twins(reads(write_to_another_argument)(), "w4a16-g32")
+    first, second = torch.randn(3, 32).repeat(2, 1, 1)
+    assert_right(fused(first, first), plain(second, second))
+
+
+class Halved(Block):
+    def __call__(self, x):
+        return super().__call__(x) / 2
+
+    def forward(self, x):
+        return self.a(x)
+
+
+def adds_a_submodule(self, x):
+    return x + self.a(x)
+
+
+@torch.no_grad()
+def test_a_module_with_its_own_call_gets_tensors():
+    dense, x = reads(adds_a_submodule)(), torch.randn(3, 32)
+    dense.a = Halved()
+    plain, fused = twins(dense, "w4a16-g32")
+    assert_right(fused(x), plain(x))
 
 
 def test_dropout_acts_in_training(device):
@@ -311,11 +361,16 @@ def test_gradients_flow(device, how):
         assert_right(got, wanted)
 
 
-class Meeting(nn.Module):
-    barrier = threading.Barrier(2, timeout=60)
+BARRIER = threading.Barrier(2, timeout=60)
 
+
+def meet():
+    BARRIER.wait()
+
+
+class Meeting(nn.Module):
     def forward(self, y):
-        self.barrier.wait()
+        meet()
         return y
 
 

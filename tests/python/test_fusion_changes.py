@@ -62,6 +62,17 @@ def test_copies_and_moves_stay_fused(device):
     assert_agree(plain, twin, inputs)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("shallow", [copy.copy, lambda m: m._replicate_for_data_parallel()])
+def test_a_shallow_copy_runs_its_own_submodules(shallow):
+    x, results = torch.randn(3, 64), []
+    for model in llama()[:2]:
+        mlp = shallow(model.model.layers[0].mlp)
+        mlp._modules = mlp._modules | {"act_fn": torch.nn.Tanh()}
+        results.append(mlp(x))
+    torch.testing.assert_close(*results)
+
+
 def test_a_pickle_comes_back_unjoined(device):
     plain, fused, inputs = llama(device=device)
     loaded = pickle.loads(pickle.dumps(fused))

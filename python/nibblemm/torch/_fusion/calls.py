@@ -34,6 +34,10 @@ def _entered(owner: Value) -> Value:
     return Value("known", thing=owner.thing, path=owner.path, is_entered=True)
 
 
+def _has_own_call(module: nn.Module) -> bool:
+    return type(module).__call__ is not nn.Module.__call__
+
+
 class _Reader(Body):
     depth = 0
 
@@ -86,7 +90,7 @@ class _Reader(Body):
             owner = known(thing.__self__, path[:-1])
             is_own = path[-1] not in getattr(thing.__self__, "__dict__", ()) and self.is_at(owner)
             return self.enter(thing.__func__, [_entered(owner), *args], named) if is_own else None
-        if isinstance(thing, nn.Module) and obstacle(thing):
+        if isinstance(thing, nn.Module) and (obstacle(thing) or _has_own_call(thing)):
             return None
         result: Value | None
         if type(thing) is Linear and is_quantized(thing) and len(args) == 1 and not named:
@@ -140,6 +144,7 @@ def read(module: nn.Module) -> Flow | None:
     flow = Flow()
     flow.followed[()] = module
     names = list(inspect.signature(function).parameters)
-    variables = {name: flow.add("other") for name in names} | {names[0]: known(module, ())}
+    given = {name: flow.add("other", views=[known(module)]) for name in names}
+    variables = given | {names[0]: known(module, ())}
     flow.unknown([_Reader(flow, function, variables).result_of(tree.body)])
     return flow

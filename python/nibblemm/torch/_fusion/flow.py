@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import torch
 
 Path = tuple[str, ...]
 """The names that lead from the module that is read to something in it."""
@@ -39,8 +41,14 @@ class Value:
         return self.operands[0].origin if self.kind == "dropout" else self
 
 
+OUTSIDE = Value("other")
+"""The memory of all that a forward did not make: its arguments, attributes and globals."""
+_INERT = int | float | str | type | FunctionType | BuiltinFunctionType | ModuleType | torch.dtype
+
+
 def known(thing: Any, path: Path | None = None) -> Value:
-    return Value("known", thing=thing, path=path)
+    is_inert = isinstance(thing, _INERT) or (thing is None and path is None)
+    return Value("known", thing=thing, path=path, memory=frozenset([] if is_inert else [OUTSIDE]))
 
 
 def _flat(values: Iterable[Value]) -> list[Value]:
@@ -53,6 +61,13 @@ def _flat(values: Iterable[Value]) -> list[Value]:
 
 def _memory_of(values: Iterable[Value]) -> frozenset[Value]:
     return frozenset().union(*(value.memory for value in _flat(values)))
+
+
+def _linked(memory: frozenset[Value], groups: list[frozenset[Value]]) -> frozenset[Value]:
+    """With all that a chain of the groups leads to."""
+    while (wider := memory.union(*(group for group in groups if group & memory))) != memory:
+        memory = wider
+    return memory
 
 
 class Flow:
@@ -101,7 +116,10 @@ class Flow:
         return self.add("other", values, values)
 
     def keeps(self, x: Value, first: Value, last: Value) -> bool:
-        """Whether nothing writes to `x` between two steps."""
+        """Whether nothing writes to `x` between two steps. Code that may write to several values
+        may also store one in another, so from then on they count as one memory."""
+        earlier = [written for step, written in self._writes if step <= first.step]
+        aliases = _linked(x.memory, earlier)
         return not any(
-            first.step < step < last.step and written & x.memory for step, written in self._writes
+            first.step < step < last.step and written & aliases for step, written in self._writes
         )

@@ -1,7 +1,6 @@
 """Choosing what each module's layers fuse, and setting it up."""
 
 from collections import Counter, defaultdict
-from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -10,8 +9,9 @@ from nibblemm.torch._fusion import sites
 from nibblemm.torch._fusion.calls import read
 from nibblemm.torch._fusion.flow import Flow, Value
 from nibblemm.torch._fusion.scope import Kind, Site, fused_forward
-from nibblemm.torch._fusion.watch import expect, is_adapter, is_ours, is_patched, obstacle
-from nibblemm.torch._joint import Part, join, moving_together
+from nibblemm.torch._fusion.watch import expect, has_hook, is_adapter, is_patched, obstacle
+from nibblemm.torch._fusion.wrapper import unwrap, wrap
+from nibblemm.torch._joint import Part, join
 from nibblemm.torch._linear import Linear, is_quantized
 
 _STEPS = {
@@ -19,12 +19,6 @@ _STEPS = {
     Kind.ACTIVATION: sites.has_activation,
     Kind.RESIDUAL: sites.has_residual,
 }
-
-
-def _apply(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for the method behind `to`. A pickle looks its name up in the class."""
-    with moving_together(module):
-        return type(module)._apply(module, *args, **kwargs)
 
 
 class Planner:
@@ -52,9 +46,11 @@ class Planner:
         if type(module).forward is nn.Module.forward:
             return
         name = type(module).__name__
-        if is_patched(module):
+        if has_hook(module):
             self._explain(layers, f"its {name} has a hook")
-        elif flow := read(module):
+        if is_patched(module):
+            return
+        if flow := read(module):
             self._fuse(module, flow)
         else:
             self._explain(layers, f"the code of {name} cannot be read")
@@ -137,20 +133,13 @@ class Planner:
         followed = list(flow.followed.items())[1:]
         expected = tuple(expect(places[path[:-1]], path[-1], thing) for path, thing in followed)
         found = tuple(Site(kind, tuple(places[p.path] for p in run)) for kind, run in self._found)
-        forward = fused_forward(type(module).forward, expected, found)
-        vars(module)["forward"] = MethodType(forward, module)
-        if any(site.kind is Kind.JOIN for site in found):
-            vars(module)["_apply"] = MethodType(_apply, module)
+        wrap(module, fused_forward(type(module).forward, expected, found))
 
 
 def uninstall(module: Any) -> None:
-    own = vars(module)
-    if is_ours(own.get("forward")):
-        del own["forward"]
-    if getattr(own.get("_apply"), "__func__", None) is _apply:
-        del own["_apply"]
+    unwrap(module)
     if isinstance(module, Linear):
-        own.pop("is_fused", None)
-        own.pop("follows_norm", None)
+        vars(module).pop("is_fused", None)
+        vars(module).pop("follows_norm", None)
     if is_quantized(module):
         module.weight._storage.separate()

@@ -1,6 +1,7 @@
 """Reading the statements of one function into a flow. It takes every branch, and runs nothing."""
 
 import ast
+import builtins
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -148,7 +149,9 @@ class Body:
     def value(self, node: ast.expr) -> Value:
         match node:
             case ast.Name(name):
-                return self.variables.get(name) or known(self.globals.get(name, MISSING))
+                return self.variables.get(name) or known(
+                    self.globals.get(name, vars(builtins).get(name, MISSING))
+                )
             case _ if (constant := literal(node)) is not MISSING:
                 return known(constant)
             case ast.Attribute(owner, name):
