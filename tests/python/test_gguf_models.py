@@ -187,6 +187,17 @@ def test_a_split_file_with_options(device, tmp_path):
     assert_twins(bare, twin.model)
 
 
+def test_a_subfolder_the_end_of_a_turn_and_another_familys_class(tmp_path):
+    _, metadata, tensors = make()
+    metadata |= {"tokenizer.ggml.eos_token_id": 1, "tokenizer.ggml.eot_token_id": 7}
+    (tmp_path / "q4").mkdir()
+    path = write(tmp_path / "q4" / "m.gguf", "llama", metadata, tensors)
+    model = from_pretrained(tmp_path, subfolder="q4", gguf_file="m.gguf")
+    assert model.generation_config.eos_token_id == [1, 7]
+    with pytest.raises(ValueError, match="the type 'llama', which GemmaForCausalLM is not"):
+        from_pretrained(path, model_class=transformers.GemmaForCausalLM)
+
+
 Q, UP = "blk.0.attn_q.weight", "blk.0.ffn_up_exps.weight"
 
 

@@ -52,7 +52,7 @@ class Checkpoint(Folder):
         super().__init__(name_or_folder, hub_options)
         self.folder = self.fetch([*_CONFIGS, *_ADAPTER, _INDEX])
         if not (self.folder / "config.json").is_file():
-            raise FileNotFoundError(f"{self._name} has no config.json")
+            raise FileNotFoundError(f"{self._name} has no config.json. For GGUF, pass gguf_file")
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""

@@ -120,6 +120,12 @@ def _of_decoder(
     return values
 
 
+def end_tokens(file: Contents) -> list[int]:
+    """Of the text, of a turn of a chat, and of a message that awaits a tool."""
+    ids = (file.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
+    return list(dict.fromkeys(token for token in ids if isinstance(token, int)))
+
+
 def config_of(file: Contents) -> Any:
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

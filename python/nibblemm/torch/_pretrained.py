@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import posixpath
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ def from_pretrained(
 
     for_hub = inspect.signature(snapshot_download).parameters
     hub_options = {key: options.pop(key) for key in list(options) if key in for_hub}
+    if gguf_file and not _gguf.is_of_diffusers(model_class):  # whose subfolder has the config
+        gguf_file = posixpath.join(options.pop("subfolder", None) or "", gguf_file)
     if path := _gguf.locate(name_or_folder, gguf_file, hub_options):
         if attn_implementation:
             options["attn_implementation"] = attn_implementation
