@@ -17,7 +17,7 @@
 int mma_dtype_of(const target *t, const problem *p) {
     int codes = p->layout.x_codes;
     if (!codes) return p->x_dtype == NMM_F16 ? DTYPE_F16 : DTYPE_BF16;
-    if (codes == DTYPE_E4M3) return t->arch >= 89 ? DTYPE_E4M3 : DTYPE_F16;
+    if (codes == DTYPE_E4M3) return multiplies_fp8(t) ? DTYPE_E4M3 : DTYPE_F16;
     /* Hopper and later only emulate the 4-bit MMA. int8 codes may lie outside its range. */
     return codes == DTYPE_I4 && t->arch < 90 && p->x_dtype != NMM_I8 ? DTYPE_I4 : DTYPE_I8;
 }
@@ -67,8 +67,9 @@ static int registers_needed(const problem *p, const geometry *g) {
         (s->strips * (g->chain_turns > 1 ? 2 : 1) + (g->scales_sums ? at_once : 0)) * s->m / 2;
     int block_fragments = 2 * dtype_bits(g->mma_dtype);
     int fragments = at_once * (s->path == PATH_WGMMA ? block_fragments : block_fragments / 2);
-    /* For a large tile, the assembler loads and decodes far ahead of mma.sync. */
-    if (s->path != PATH_WGMMA && s->strips * s->m >= 128) fragments *= 3;
+    /* For a large tile, the assembler loads and decodes far ahead of mma.sync. Weights that it
+     * has yet to fold are twice as wide. */
+    if (s->path != PATH_WGMMA && s->strips * s->m >= 128) fragments *= l->by_quantize_x ? 6 : 3;
     int decoding = g->a_from_smem ? 0 : fragments + DECODER_REGISTERS;
     int side_values =
         s->strips * (l->has_row_scales ? 4 : 2) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);

@@ -27,6 +27,10 @@ void describe_target(const target *t, nmm_device_info *info);
 
 /* wgmma runs on no other generation. */
 static inline bool is_hopper(const target *t) { return t->arch == 90; }
+/* From sm_100 to sm_110, mma.sync emulates fp8: it converts both operands to fp16 at each use. */
+static inline bool multiplies_fp8(const target *t) {
+    return t->arch == 89 || is_hopper(t) || t->arch >= 120;
+}
 static inline bool overlaps_launches(const target *t) { return t->arch >= 90; }
 
 #endif

@@ -95,7 +95,7 @@ nmm_status choose_config(nmm_context *context, const problem *p, const nmm_plan_
     TRY(list_for_bucket(context, &bucket, &list));
     nmm_status status = NMM_OK;
     if (!list->count && operation_has(p->operation, NMM_QUANTIZE_X_FP8))
-        status = FAIL(NMM_UNAVAILABLE, "quantize_x: this GPU cannot multiply in fp8; use int8");
+        status = FAIL(NMM_UNAVAILABLE, "quantize_x: fp8 needs Ada, Hopper or sm_120; use int8");
     else if (!list->count)
         status = FAIL(NMM_UNAVAILABLE, "no config of this scheme fits the device");
     else if (options->config) status = find_named(p, list, options->config, chosen);

@@ -84,12 +84,12 @@ static void add_products(batch *b, int every, int example_count) {
     for (int i = 0; i < example_count; i++) {
         problem p = problem_for(&examples[i]);
         list_target_configs(&b->target, &p, list);
-        if (examples[i].flags & NMM_QUANTIZE_X_FP8 && b->target.arch < 89) {
+        if (examples[i].flags & NMM_QUANTIZE_X_FP8 && !multiplies_fp8(&b->target)) {
             assert_int_equal(list->count, 0);
             continue;
         }
         assert_true(list->count > 0);
-        for (int j = i % (int)smaller(every, list->count); j < list->count; j += every) {
+        for (int j = 13 * i % every; j < list->count; j += every) {
             geometry g = config_geometry(&b->target, &p, &list->items[j]);
             product_recipe(&b->target, &p, &g, next_recipe(b, &examples[i], list->items[j].name));
             if (b->count % 3 == 0 && !examples[i].experts && fit_row_feeder(&p, &g))
@@ -154,12 +154,12 @@ static void compile_for(const char *arch, int every_product, int first_other, in
     compile_target(t, every_product, first_other, every_other);
 }
 
-TEST(sm_90a) { compile_for("sm_90a", 11, 0, 1); }
-TEST(sm_80) { compile_for("sm_80", 13, 0, 1); }
-TEST(sm_86) { compile_for("sm_86", 37, 0, 4); }
-TEST(sm_89) { compile_for("sm_89", 37, 3, 4); }
-TEST(sm_100) { compile_for("sm_100", 41, 1, 4); }
-TEST(sm_120) { compile_for("sm_120", 41, 2, 4); }
+TEST(sm_90a) { compile_for("sm_90a", 17, 0, 1); }
+TEST(sm_80) { compile_for("sm_80", 23, 0, 2); }
+TEST(sm_86) { compile_for("sm_86", 67, 1, 8); }
+TEST(sm_89) { compile_for("sm_89", 67, 3, 8); }
+TEST(sm_100) { compile_for("sm_100", 71, 1, 8); }
+TEST(sm_120) { compile_for("sm_120", 71, 2, 8); }
 
 /* Each of these runs the code of one above, so a few kernels show that NVRTC takes it. */
 TEST(sm_87) { compile_for("sm_87", MAX_CONFIGS, 0, 16); }

@@ -72,4 +72,6 @@ class TorchPlace(Place):
 
 
 def has_fp8_cores(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    """That the library uses: those of sm_100 to sm_110 take other instructions."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return (8, 9) <= capability < (10, 0) or capability >= (12, 0)

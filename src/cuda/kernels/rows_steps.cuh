@@ -3,7 +3,9 @@
 #include "cuda/kernels/rows_codes.cuh"
 #include "portable/team.h"
 
-#define ROWS_KERNEL(name) extern "C" __global__ void __launch_bounds__(MAX_ROW_THREADS) name
+/* Unless told that one CTA will do, Blackwell's assembler spills to fit two. */
+#define ROWS_KERNEL(name)                                                                          \
+    extern "C" __global__ void __launch_bounds__(MAX_ROW_THREADS, ARCH >= 100) name
 
 /* The factors are aligned, and padded to whole octets. */
 INLINE void scale_columns(const rows_job &job, const float *factors, int col, float values[8]) {
