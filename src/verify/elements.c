@@ -35,6 +35,15 @@ double unit_roundoff(nmm_dtype dtype) {
     return dtype == NMM_F32 ? 0x1p-24 : 0.5 / (1 << narrow_type_of(dtype).fraction_bits);
 }
 
+/* As scalbnf, which is several times slower, for exponents that a double holds. */
+static float scaled(float value, int exponent) {
+    union {
+        uint64_t bits;
+        double value;
+    } power = {(uint64_t)(1023 + exponent) << 52};
+    return (float)(value * power.value);
+}
+
 uint32_t encode_narrow(float value, nmm_dtype dtype) {
     narrow_type type = narrow_type_of(dtype);
     if (isnan(value)) return type.sign - 1;
@@ -44,7 +53,7 @@ uint32_t encode_narrow(float value, nmm_dtype dtype) {
     int exponent = ilogbf(value);
     if (exponent < type.least_exponent) exponent = type.least_exponent;
     /* The leading one of a normal number carries into the exponent field. */
-    uint32_t steps = (uint32_t)rintf(scalbnf(fabsf(value), type.fraction_bits - exponent));
+    uint32_t steps = (uint32_t)rintf(scaled(fabsf(value), type.fraction_bits - exponent));
     uint32_t code = ((uint32_t)(exponent - type.least_exponent) << type.fraction_bits) + steps;
     return sign | (code < overflow ? code : overflow);
 }
@@ -57,7 +66,7 @@ float decode_narrow(uint32_t code, nmm_dtype dtype) {
         return type.has_infinity && magnitude == type.largest + 1 ? sign * INFINITY : NAN;
     uint32_t field = magnitude >> type.fraction_bits, binade = field ? field - 1 : 0;
     uint32_t steps = magnitude - (binade << type.fraction_bits);
-    return sign * scalbnf((float)steps, type.least_exponent + (int)binade - type.fraction_bits);
+    return sign * scaled((float)steps, type.least_exponent + (int)binade - type.fraction_bits);
 }
 
 float nearest_in(nmm_dtype dtype, float value) {

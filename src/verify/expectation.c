@@ -23,35 +23,45 @@ static double product_roundoff(const ref_product *p) {
     return 0x1p-13 * (p->fast_accumulation ? ceil((double)p->x.cols / 128) : 1);
 }
 
+typedef struct term_sums {
+    double sum, magnitude, squares;
+} term_sums;
+
+/* Of x * w. Most of a check's time goes here, so it keeps independent sums, in vectors. */
+static inline term_sums sum_terms(const double *x, const double *w, int64_t k) {
+    typedef double pair __attribute__((vector_size(16), aligned(8), may_alias));
+    typedef int64_t pair_bits __attribute__((vector_size(16)));
+    enum { PAIRS = 4 };
+    pair sums[PAIRS] = {0}, magnitudes[PAIRS] = {0}, squares[PAIRS] = {0};
+    int64_t col = 0;
+    while (col + 2L * PAIRS <= k) {
+        for (int i = 0; i < PAIRS; i++, col += 2) {
+            pair term = *(const pair *)(x + col) * *(const pair *)(w + col);
+            sums[i] += term, squares[i] += term * term;
+            magnitudes[i] += (pair)((pair_bits)term & INT64_MAX);
+        }
+    }
+    term_sums all = {0};
+    for (; col < k; col++) {
+        double term = x[col] * w[col];
+        all.sum += term, all.magnitude += fabs(term), all.squares += term * term;
+    }
+    for (int i = 0; i < PAIRS; i++) {
+        all.sum += sums[i][0] + sums[i][1];
+        all.magnitude += magnitudes[i][0] + magnitudes[i][1];
+        all.squares += squares[i][0] + squares[i][1];
+    }
+    return all;
+}
+
 /* What the weights' slack can add to a sum. Adds the square of its likely size to `squares`. Errors
  * of mean a and variance v give v * sum(term^2) + a^2 * sum(term)^2, and v + a^2 is at most 1. */
 static double slack_in_sum(factor x, factor w, int64_t k, double *squares) {
-    double sum = 0, own_squares = 0, signed_sum = 0;
-    for (int64_t col = 0; w.slack && col < k; col++) {
-        double term = x.values[col] * w.slack[col];
-        sum += fabs(term), own_squares += term * term, signed_sum += term;
-    }
-    if (isnan(sum)) return 0;
-    *squares += fmax(own_squares, w.is_biased ? signed_sum * signed_sum : 0);
-    return sum;
-}
-
-static double dot(const double *x, const double *w, int64_t k, double *magnitude) {
-    enum { LANES = 4 }; /* independent sums, which the compiler vectorizes */
-    double sums[LANES] = {0}, magnitudes[LANES] = {0};
-    int64_t col = 0;
-    for (; col + LANES <= k; col += LANES) {
-        for (int lane = 0; lane < LANES; lane++) {
-            sums[lane] += x[col + lane] * w[col + lane];
-            magnitudes[lane] += fabs(x[col + lane] * w[col + lane]);
-        }
-    }
-    for (; col < k; col++) {
-        sums[0] += x[col] * w[col];
-        magnitudes[0] += fabs(x[col] * w[col]);
-    }
-    *magnitude = magnitudes[0] + magnitudes[1] + magnitudes[2] + magnitudes[3];
-    return sums[0] + sums[1] + sums[2] + sums[3];
+    if (!w.slack) return 0;
+    term_sums terms = sum_terms(x.values, w.slack, k);
+    if (isnan(terms.magnitude)) return 0;
+    *squares += fmax(terms.squares, w.is_biased ? terms.sum * terms.sum : 0);
+    return terms.magnitude;
 }
 
 /* Adding -0 changes no value, not even a zero's sign. */
@@ -132,11 +142,11 @@ expectation expect_product(const ref_product *p, int64_t most_rows, int64_t most
         for (int64_t i = 0; i < e.row_count; i++) {
             estimate parts[2] = {{0}};
             for (int h = 0; h < halves; h++) {
-                double magnitude, sum = dot(xs[i].values, ws[h].values, k, &magnitude);
-                parts[h] = linear_estimate(p, sum, magnitude, xs[i], ws[h],
+                term_sums terms = sum_terms(xs[i].values, ws[h].values, k);
+                parts[h] = linear_estimate(p, terms.sum, terms.magnitude, xs[i], ws[h],
                                            addend(p, NMM_BIAS, 0, e.cols[j] + h * p->n));
                 parts[h].bound += slack_in_sum(xs[i], ws[h], k, &slack_squares);
-                if (parts[h].bound > 0) sum_squares += sum * sum;
+                if (parts[h].bound > 0) sum_squares += terms.sum * terms.sum;
             }
             estimate y =
                 p->gate_flags ? gated_estimate(p->gate_flags, parts[0], parts[1]) : parts[0];

@@ -11,7 +11,11 @@ static void check_arch(const char *arch) {
     if (status == NMM_UNAVAILABLE || (status && strstr(nmm_last_error(), "cannot run sm_1")))
         skip();
     assert_ok(status);
-    assert_ok(plan_cover(run.device, &(cover_options){.shards = THINNING}, &run.trials));
+    /* A CPU's instruction sets share the source of their kernels, so its lesser ones get a third.
+     */
+    bool is_lesser = !is_gpu(run.device) && strcmp(arch, own.arch) != 0;
+    cover_options options = {.shards = is_lesser ? 3 * THINNING : THINNING};
+    assert_ok(plan_cover(run.device, &options, &run.trials));
     assert_ok(run_suite(&run));
     nmm_context_destroy(run.device);
     assert_true(run.total.cases > run.trials.count);
