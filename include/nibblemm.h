@@ -222,7 +222,8 @@ typedef struct nmm_format_info {
     size_t packed_bytes;
     nmm_plain plain;    /* each member's dtype and shape, in one expert; no dtype if it is unused */
     int64_t scale_cols; /* of W under one of `scales`; 0 for a whole row */
-    int64_t reserved[7];
+    uint64_t quantize_x_flags; /* those of NMM_QUANTIZE_X_INT8 and _FP8 that the format takes */
+    int64_t reserved[6];
 } nmm_format_info;
 
 /* Reads a name such as "w4a16-g128-zp". The scales of -gN get `dense_dtype`, and row and block
@@ -316,7 +317,7 @@ typedef struct nmm_file_entry {
     int64_t reserved[8];
 } nmm_file_entry;
 
-/* Checks all but the values in the tensors. */
+/* Checks all but the values in the tensors. A path that ends in .json is an index of shards. */
 NMM_API nmm_status nmm_file_open(const char *path, nmm_file **file);
 /* Weights that were loaded from it stay valid. */
 NMM_API void nmm_file_close(nmm_file *file);

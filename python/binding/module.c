@@ -81,13 +81,14 @@ FUNCTION(describe_format) {
     status = nmm_format_describe(&format, &info);
     if (status != NMM_OK) return none_or_raise(status);
     const nmm_plain *p = &info.plain;
-    return Py_BuildValue(
-        "y#siiiLn(NNNNNNNNN)", (const char *)&format, (Py_ssize_t)sizeof format, info.scheme,
-        (int)info.scale_cols, format.hadamard, (int)info.x_code_dtype, (long long)info.x_scale_cols,
-        (Py_ssize_t)info.packed_bytes, describe_member(&p->codes), describe_member(&p->scales),
-        describe_member(&p->zeros), describe_member(&p->table), describe_member(&p->perm),
-        describe_member(&p->x_scale), describe_member(&p->row_scales),
-        describe_member(&p->smoothing), describe_member(&p->super_scales));
+    return Py_BuildValue("y#siiiLKn(NNNNNNNNN)", (const char *)&format, (Py_ssize_t)sizeof format,
+                         info.scheme, (int)info.scale_cols, format.hadamard, (int)info.x_code_dtype,
+                         (long long)info.x_scale_cols, (unsigned long long)info.quantize_x_flags,
+                         (Py_ssize_t)info.packed_bytes, describe_member(&p->codes),
+                         describe_member(&p->scales), describe_member(&p->zeros),
+                         describe_member(&p->table), describe_member(&p->perm),
+                         describe_member(&p->x_scale), describe_member(&p->row_scales),
+                         describe_member(&p->smoothing), describe_member(&p->super_scales));
 }
 
 FUNCTION(quantize) {

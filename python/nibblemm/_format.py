@@ -45,6 +45,8 @@ class Format:
     hadamard: int
     x_code_dtype: int
     x_scale_cols: int
+    quantize_x_flags: int
+    """Those that it takes."""
     packed_bytes: int
     members: dict[str, Member]
     """Those that the format uses. In a stack, each has a leading axis of experts."""
@@ -95,11 +97,10 @@ def make_format(
     if max(abs(n), abs(k), abs(experts) << 32) >= 1 << 63:
         raise ValueError(f"the shape {shape} is out of range")
     perm, x_scale, smoothing = (name in given for name in OF_X)
-    raw, scheme, group, hadamard, x_code_dtype, x_scale_cols, packed_bytes, plain = (
-        _native.describe_format(
-            scheme, n, k, dense_dtype, scale_dtype, perm, x_scale, smoothing, experts
-        )
+    described = _native.describe_format(
+        scheme, n, k, dense_dtype, scale_dtype, perm, x_scale, smoothing, experts
     )
+    raw, scheme, plain = described[0], described[1], described[-1]
     members = {}
     for name, (dtype, rows, cols) in zip(MEMBERS, plain, strict=True):
         is_vector = name not in ("codes", "scales", "zeros", "super_scales") and 1 in (rows, cols)
@@ -107,20 +108,7 @@ def make_format(
             members[name] = Member(dtype, leading + ((rows * cols,) if is_vector else (rows, cols)))
     words = [scheme, shape, NAMES[members["scales"].dtype]]
     key = " ".join(words + [name for name in OF_X if name in given])
-    return Format(
-        key,
-        raw,
-        scheme,
-        n,
-        k,
-        group,
-        hadamard,
-        x_code_dtype,
-        x_scale_cols,
-        packed_bytes,
-        members,
-        experts,
-    )
+    return Format(key, raw, scheme, n, k, *described[2:-1], members, experts)
 
 
 @functools.lru_cache(maxsize=4096)

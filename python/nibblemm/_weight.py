@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nibblemm import _native, _plain
-from nibblemm._dtypes import E4M3, F32, I32, U8, dtype_id
+from nibblemm._dtypes import E4M3, F32, I8, I32, U8, dtype_id
 from nibblemm._format import SPARSE, Format
 from nibblemm._place import BF16_BITS, NUMPY, Array
 from nibblemm._places import destination, float_output, operand_on, place_of
@@ -52,7 +52,7 @@ class Weight:
 
         FP4's scales are uint8, or the 8-bit floats with those bits. `row_scales` is nvfp4's second
         factor: [N], or one number for each matrix. For GGUF's types, `zeros` holds offsets, in the
-        dtype of the scales, and `super_scales` is float16.
+        dtype of the scales. With `super_scales`, which is float16, both are int8.
         """
         place = place_of("codes", codes)
         n, k = matrix_shape("codes", codes)
@@ -76,6 +76,9 @@ class Weight:
             "super_scales": super_scales,
         }
         plain = {name: array for name, array in given.items() if array is not None}
+        for name in plain.keys() & {"scales", "zeros"} if super_scales is not None else ():
+            if place_of(name, plain[name]).describe(name, plain[name])[1] == I8:
+                plain[name] = plain[name].view(place.empty((0,), U8).dtype)
         fmt = _plain.plain_format(scheme, n, k, plain)
         if fmt.scheme.startswith("fp8") and place.describe("codes", codes)[1] == E4M3:
             plain["codes"] = codes.view(place.empty((0,), U8).dtype)
@@ -116,11 +119,11 @@ class Weight:
 
     def scales(self) -> Array:
         """[N, groups], in the stored dtype. NumPy gets bfloat16 scales as float32."""
-        return _widened(self._member("scales"))
+        return self._numbers("scales")
 
     def zeros(self) -> Array | None:
         """[N, groups]: uint8 under `-zp`, or the offsets of GGUF's types, as `scales`."""
-        return _widened(self._member("zeros"))
+        return self._numbers("zeros")
 
     def table(self) -> Array | None:
         """float32 [2^bits], or [4^bits, 2] for pairs, in the `lut` and `nf` schemes."""
@@ -153,6 +156,15 @@ class Weight:
     def _member(self, name: str) -> Any:
         return _plain.unpack(self._format, self._packed, [name], byte_codes=True).get(name)
 
+    def _numbers(self, name: str) -> Any:
+        """A member whose stored dtype is not that of its values."""
+        member = self._member(name)
+        if member is not None and "super_scales" in self._format.members:
+            return member.view(place_of(name, member).empty((0,), I8).dtype)
+        if isinstance(member, np.ndarray) and member.dtype == BF16_BITS:
+            return (member.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return member
+
     def dequantize(self, dtype: Any = "float32") -> Array:
         """W as a dense [N, K] matrix, with any rotation, permutation and smoothing undone."""
         place = place_of("w", self._packed)
@@ -175,12 +187,6 @@ class Weight:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
         return wrap(self._format, copy.deepcopy(self._packed, memo))
-
-
-def _widened(member: Any) -> Any:
-    if isinstance(member, np.ndarray) and member.dtype == BF16_BITS:
-        return (member.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return member
 
 
 def _fixed_table(scheme: str) -> Array | None:

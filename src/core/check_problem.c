@@ -51,11 +51,7 @@ static nmm_status apply_quantize_x(problem *p) {
     uint32_t flags = p->operation.flags & QUANTIZE_X_FLAGS;
     if (!flags) return NMM_OK;
     if (flags == QUANTIZE_X_FLAGS) return REFUSE("quantize_x: the options name both int8 and fp8");
-    const char *reason = against_quantize_x(&p->layout);
-    if (flags == NMM_QUANTIZE_X_FP8 && p->format.has_x_scale && !reason)
-        reason = "its x_scale is for int8";
-    if (flags == NMM_QUANTIZE_X_INT8 && p->format.k > MAX_INTEGER_SUM_K && !reason)
-        reason = "K is 131072 or more, so an int32 sum could wrap";
+    const char *reason = against_quantize_x(&p->format, &p->layout, flags);
     if (reason) {
         char scheme[NMM_NAME_BYTES];
         format_name(&p->format, scheme);

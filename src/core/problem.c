@@ -8,13 +8,6 @@ nmm_dtype x_codes_under(const nmm_format *format, uint32_t flags) {
     return family_of(format->family)->x_codes;
 }
 
-const char *against_quantize_x(const layout *l) {
-    if (l->x_codes && (!l->group || l->x_group)) return "it quantizes X by a rule of its own";
-    if (l->is_sparse) return "it is sparse";
-    if (l->bits == 8) return "its codes have 8 bits already";
-    return l->values == VALUES_PAIRS ? "its table holds pairs" : NULL;
-}
-
 workload workload_of(const problem *p) {
     double experts = p->layout.experts, m = (double)p->m;
     if (experts <= 1 || m < 1) return (workload){1, p->m, m, 0};

@@ -28,8 +28,6 @@ static inline problem state_problem(const nmm_format *format, nmm_dtype x_dtype,
 
 /* What X is quantized to, by the format or by these flags; none if it is not. */
 nmm_dtype x_codes_under(const nmm_format *format, uint32_t flags);
-/* Why the layout takes no quantize_x; NULL if it does. */
-const char *against_quantize_x(const layout *l);
 
 /* Whether all its configs must add in one order. Sums of integers are the same in any. */
 static inline bool has_fixed_order(const problem *p) {

@@ -222,6 +222,15 @@ int64_t x_scale_cols(const layout *l) {
     return l->x_group ? ceil_div(l->k, l->x_group) : 1;
 }
 
+const char *against_quantize_x(const nmm_format *format, const layout *l, uint32_t flag) {
+    if (l->x_codes && (!l->group || l->x_group)) return "it quantizes X by a rule of its own";
+    if (l->is_sparse) return "it is sparse";
+    if (l->bits == 8) return "its codes have 8 bits already";
+    if (l->values == VALUES_PAIRS) return "its table holds pairs";
+    if (flag == NMM_QUANTIZE_X_FP8) return format->has_x_scale ? "its x_scale is for int8" : NULL;
+    return l->k > MAX_INTEGER_SUM_K ? "K is 131072 or more, so an int32 sum could wrap" : NULL;
+}
+
 nmm_status nmm_format_describe(const nmm_format *format, nmm_format_info *info) {
     CHECK_GIVEN(format);
     CHECK_GIVEN(info);
@@ -233,6 +242,9 @@ nmm_status nmm_format_describe(const nmm_format *format, nmm_format_info *info) 
                               .packed_bytes = (size_t)stack_bytes(&l),
                               .plain = plain_shapes(format, &l),
                               .scale_cols = l.group};
+    const uint32_t flags[] = {NMM_QUANTIZE_X_INT8, NMM_QUANTIZE_X_FP8};
+    for (int i = 0; i < COUNT_OF(flags); i++)
+        if (!against_quantize_x(format, &l, flags[i])) info->quantize_x_flags |= flags[i];
     format_name(format, info->scheme);
     return NMM_OK;
 }

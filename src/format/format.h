@@ -41,5 +41,7 @@ void format_name(const nmm_format *format, char name[NMM_NAME_BYTES]);
 bool formats_equal(const nmm_format *a, const nmm_format *b);
 nmm_plain plain_shapes(const nmm_format *format, const layout *l);
 int64_t x_scale_cols(const layout *l);
+/* Why it cannot take `flag`, which is one of NMM_QUANTIZE_X_*; NULL if it can. */
+const char *against_quantize_x(const nmm_format *format, const layout *l, uint32_t flag);
 
 #endif

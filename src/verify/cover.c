@@ -141,7 +141,8 @@ static nmm_status allowed_configs(const cover *c, const trial *t, config_list *l
     TRY(format_layout(&wanted.format, &l));
     list->count = 0;
     bool is_asked_for = c->options->schemes && c->options->flags & QUANTIZE_X_FLAGS;
-    if (t->flags & QUANTIZE_X_FLAGS && against_quantize_x(&l) && !is_asked_for) return NMM_OK;
+    uint32_t of_x = t->flags & QUANTIZE_X_FLAGS;
+    if (of_x && against_quantize_x(&wanted.format, &l, of_x) && !is_asked_for) return NMM_OK;
     TRY(list_every_config(c->device, &wanted, t->flags, list));
     int kept = 0;
     for (int i = 0; i < list->count; i++)

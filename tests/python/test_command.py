@@ -98,6 +98,7 @@ def test_a_file_from_windows_gives_the_same():
         (["--device=abacus"], "--device abacus"),
         (["--format=compressed-tensors", "--scheme=nf4"], "has no nf4"),
         (["--format=compressed-tensors", "--scheme=w8a8-h64"], "has no w8a8-h64"),
+        (["--format=compressed-tensors", "--scheme=w8a8-s24"], "has no w8a8-s24"),
         (["--format=compressed-tensors", "--scheme=nvfp4"], "one scale a tensor"),
         (["--format=compressed-tensors", "--scheme=fp8-b128"], "q_proj: .* but K is 64"),
     ],

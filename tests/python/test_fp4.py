@@ -36,10 +36,10 @@ def test_codes_and_scales_mean_what_the_standards_say(device, scheme):
     assert w.row_scales() is None if rows is None else torch.equal(w.row_scales().cpu(), rows)
 
 
-@pytest.mark.parametrize(("scheme", "bits"), [("mxfp4", 4.25), ("nvfp4", 4.5)])
-def test_the_size(scheme, bits):
-    w = nm.quantize(torch.empty(4096, 4096, device="meta"), scheme)
-    assert 8 * w.nbytes / 4096**2 == pytest.approx(bits, abs=0.01)
+@pytest.mark.parametrize(("scheme", "bits", "row_bytes"), [("mxfp4", 4.25, 2), ("nvfp4", 4.5, 6)])
+def test_the_size(scheme, bits, row_bytes):
+    w, table_bytes = nm.quantize(torch.empty(4096, 4096, device="meta"), scheme), 64
+    assert w.nbytes == 4096 * (4096 * bits / 8 + row_bytes) + table_bytes
 
 
 def test_joined_parts_keep_their_own_tensor_wide_scales(device):

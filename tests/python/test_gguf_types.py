@@ -12,7 +12,7 @@ from safetensors import safe_open
 import nibblemm as nm
 from nibblemm.checkpoints._gguf_types import SCHEMES, decode
 from nibblemm.torch import Linear
-from nibblemm.torch._cuts import take_columns, take_rows
+from nibblemm.torch._cuts import column_members, take_columns, take_rows
 
 N, K = 70, 512
 OWN = [kind for kind, scheme in SCHEMES.items() if scheme.startswith("q")]
@@ -50,6 +50,21 @@ def test_products_are_right(device, kind):
 def test_the_size_is_near_the_files(kind):
     rows = random_rows(kind, 64, 4096)
     assert decode(kind, rows, 4096).nbytes < 1.06 * rows.nbytes
+
+
+def test_the_members_give_the_weight_by_the_manuals_formula():
+    w = weight_of("Q6_K")
+    scales = w.scales() * w.super_scales().float().repeat_interleave(8, 1)
+    assert torch.equal((w.codes() - 32.0) * scales.repeat_interleave(16, 1), w.dequantize())
+    again = nm.Weight.from_codes(w.codes(), w.scales(), w.scheme, super_scales=w.super_scales())
+    assert torch.equal(again.dequantize(), w.dequantize())
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K"])
+def test_an_uneven_share_of_the_columns(kind):
+    w, part = weight_of(kind), slice(128, K)
+    share = nm.Weight.from_codes(scheme=w.scheme, **column_members(w, part))
+    assert torch.equal(share.dequantize(), w.dequantize()[:, part])
 
 
 @pytest.mark.parametrize("kind", ["Q5_1", "Q4_K", "Q6_K"])

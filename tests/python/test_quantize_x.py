@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 from oracle import in_code_basis, make_weight, relative_error
+from test_sparse import half_pruned
 from tiny_models import IDS, mixture, tiny
 
 import nibblemm as nm
 from nibblemm._torch.places import has_fp8_cores
-from nibblemm.torch import quantize_inputs, quantize_model
+from nibblemm.torch import quantize_inputs, quantize_model, use_sparsity
 
 N, K = 72, 416
 SCHEMES = [
@@ -168,6 +169,17 @@ def test_models(device, is_mixture):
     assert torch.equal(model(ids).logits, exact)
     quantize_inputs(model, min_rows=0)
     assert 0 < relative_error(model(ids).logits, exact) < 0.05
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_a_layer_whose_new_scheme_cannot_take_it_runs_without(is_mixture):
+    model = half_pruned(mixture("mixtral") if is_mixture else tiny("llama"), "down_proj")
+    quantize_model(model, {"*.experts.*" if is_mixture else "*down_proj": "w4a16-g32"})
+    exact = model(IDS).logits
+    quantize_inputs(model, min_rows=np.int32(0))
+    assert use_sparsity(model)
+    assert relative_error(model(IDS).logits, exact) < 1e-6
 
 
 def test_a_model_that_cannot_take_it():

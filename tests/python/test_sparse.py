@@ -10,6 +10,7 @@ from tiny_models import IDS, from_pretrained, mixture, schemes_of, stacks_of, ti
 import nibblemm as nm
 from nibblemm.torch import choose_schemes, quantize_model, use_sparsity
 from nibblemm.torch._cuts import take_columns
+from nibblemm.torch._stacks import alike
 
 DENSE = ["w4a8", "w4a8-g32", "w8a8", "fp8", "w4a16", "w4a16-g128", "w4a16-g32-zp"]
 N, K = 40, 192
@@ -103,6 +104,20 @@ def test_a_cut_must_not_cross_a_quad():
     assert torch.equal(take_columns(w, 1, 2)[0].codes(), w.codes()[:, 12:])
     with pytest.raises(ValueError, match="cuts inside a sparse run of 4"):
         take_columns(w, 1, 4)
+
+
+@pytest.mark.parametrize(
+    ("schemes", "shared"),
+    [
+        (["w4a16-g32-s24", "w4a16-g32"], "w4a16-g32"),
+        (["w4a16-g32-s24", "w4a16-g32-zp-s24"], "w4a16-g32-zp-s24"),
+    ],
+)
+def test_a_checkpoints_experts_are_sparse_only_if_all_are(schemes, shared):
+    experts = [nm.quantize(torch.randn(N, K), scheme) for scheme in schemes]
+    stack = nm.stack(alike(experts))
+    assert stack.scheme == shared
+    assert torch.equal(stack.dequantize(), torch.stack([w.dequantize() for w in experts]))
 
 
 def half_pruned(model, part):

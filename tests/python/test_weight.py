@@ -123,8 +123,8 @@ def test_copies_hold_the_same_weight_and_pickles_the_plain_form(device):
 
 def test_codes_are_dense_in_memory():
     sizes = {bits: make_weight(f"w{bits}a16-g128", 256, 1024).nbytes for bits in (2, 3, 4, 8)}
-    exponents = 256  # a byte a row: see src/portable/layout.h
-    assert sizes == {bits: 256 * (1024 * bits // 8 + 8 * 2) + exponents for bits in sizes}
+    max_scales = 256 * 2  # a bf16 a row: see src/portable/layout.h
+    assert sizes == {bits: 256 * (1024 * bits // 8 + 8 * 2) + max_scales for bits in sizes}
 
 
 @pytest.mark.parametrize("scheme", ["w4a8", "w3a16-g128-zp", "nf4-g64", "lut4x2-g128"])

@@ -32,10 +32,10 @@ def describe(fmt: Format) -> dict[str, Any]:
     family = fmt.scheme.partition("-")[0]
     if family == "nvfp4":
         raise ValueError("compressed-tensors' nvfp4 has one scale a tensor, and ours has one a row")
-    if family not in _KINDS or fmt.hadamard or fmt.members.keys() & set(OF_X):
+    if family not in _KINDS or fmt.hadamard or fmt.is_sparse or fmt.members.keys() & set(OF_X):
         raise ValueError(
             f"compressed-tensors has no {fmt.scheme}. It has the integer and FP8 schemes, without "
-            "-hN, and mxfp4"
+            "-hN or -s24, and mxfp4"
         )
     of_w, of_x = _KINDS[family]
     weights = _arguments(str(of_w), "channel", symmetric="zeros" not in fmt.members)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nibblemm import _plain
-from nibblemm._format import SCALE_BLOCK
+from nibblemm._format import SCALE_BLOCK, Format
 from nibblemm._weight import Weight
 
 _SUPER_BLOCK = 128
@@ -42,30 +42,43 @@ def share(axis: str, size: int, rank: int, ranks: int, units: dict[str, int]) ->
     return slice(rank * length, (rank + 1) * length)
 
 
+def column_members(w: Weight, part: slice) -> dict[str, Tensor]:
+    """The members for some columns, from the start of a group on. `perm` still counts all of K."""
+    plain, group = byte_members(w), w._format.group
+
+    def covering(unit: int) -> slice:
+        return slice(part.start // unit, -(-part.stop // unit))
+
+    plain["codes"] = plain["codes"][:, part]
+    for name in plain.keys() & {"scales", "zeros"} if group else ():
+        plain[name] = plain[name][:, covering(group)]
+    if "super_scales" in plain:
+        by_block = plain["super_scales"].unflatten(1, (-1, 1 + ("zeros" in plain)))
+        plain["super_scales"] = by_block[:, covering(_SUPER_BLOCK)].flatten(1)
+    return plain | {name: plain[name][part] for name in plain.keys() & {"smoothing", "perm"}}
+
+
+def columns_sharing_a_scale(fmt: Format) -> int:
+    """0 for a whole row."""
+    return _SUPER_BLOCK if "super_scales" in fmt.members else fmt.group
+
+
 def take_columns(w: Weight, rank: int, ranks: int) -> tuple[Weight, Tensor | None]:
     """A rank's share of K. If the permutation crosses a cut, on any rank, the share multiplies
     columns from all over X, and the second result lists them."""
     fmt = w._format
-    group = fmt.group
     units = {
-        "a group": group,
+        "a group": fmt.group,
         "a Hadamard block": fmt.hadamard,
         "a sparse run" if fmt.is_sparse else "a pair": fmt.tied_columns,
+        "a super-block": columns_sharing_a_scale(fmt),
     }
-    units["a super-block"] = _SUPER_BLOCK * ("super_scales" in fmt.members)
     part = share("K", fmt.k, rank, ranks, units)
-    plain = byte_members(w)
-    plain["codes"] = plain["codes"][:, part]
-    for name in plain.keys() & {"scales", "zeros"} if group else ():
-        plain[name] = plain[name][:, part.start // group : -(-part.stop // group)]
-    if "super_scales" in plain:
-        plain["super_scales"] = plain["super_scales"].chunk(ranks, 1)[rank]
-    plain |= {name: plain[name][part] for name in plain.keys() & {"smoothing"}}
-    gathered = None
-    if (perm := plain.pop("perm", None)) is not None:
+    plain, gathered = column_members(w, part), None
+    if (perm := w.perm()) is not None:
         length = part.stop - part.start
         if (perm // length != torch.arange(fmt.k, device=perm.device) // length).any():
-            gathered = perm[part].clone()
+            gathered = plain.pop("perm").clone()
         else:
-            plain["perm"] = perm[part] - part.start
+            plain["perm"] = plain["perm"] - part.start
     return Weight.from_codes(scheme=w.scheme, **plain), gathered

@@ -42,8 +42,6 @@ class Experts(Extension, Holder):
     """While a stack is dense, or needs a gradient, the model's own code runs on their values."""
 
     _first_layout: Layout
-    input_flags = 0
-    """See `quantize_inputs`."""
 
     def _note_stacks(self) -> None:
         self._weight_names = stack_names(self)
@@ -61,7 +59,7 @@ class Experts(Extension, Holder):
             options["gate_up_bias"] = self._first_layout.separated(bias, -1)
             options["down_bias"] = getattr(self, f"{second}_bias")
         stacks = getattr(self, first), getattr(self, second)
-        options |= {"weights_on_input": on_input, "flags": self.input_flags}
+        options |= {"weights_on_input": on_input, "flags": self._flags()}
         y = mix(autocast(x), *stacks, ids, weights, **options)
         return y.to(x.dtype)
 

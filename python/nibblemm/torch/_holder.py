@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from nibblemm._format import MEMBERS
+from nibblemm._quantize_x import takes
 from nibblemm.torch import _state
 from nibblemm.torch._offload import teach_to_pack
 from nibblemm.torch._parameter import WeightTensor, converted, format_of
@@ -15,6 +16,15 @@ from nibblemm.torch._parameter import WeightTensor, converted, format_of
 class Holder(nn.Module):
     _weight_names: tuple[str, ...]
     """Of the parameters that may be quantized."""
+    input_flags = 0
+    """See `quantize_inputs`."""
+
+    def _flags(self) -> int:
+        """Of its products. A weight may since have got a scheme that cannot take `input_flags`."""
+        for name in self._weight_names if self.input_flags else ():
+            if (fmt := format_of(self._parameters.get(name))) and not takes(fmt, self.input_flags):
+                return 0
+        return self.input_flags
 
     def _own_weights(self) -> list[str]:
         """Not those that are parametrized or pruned."""

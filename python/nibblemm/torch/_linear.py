@@ -42,8 +42,6 @@ class Linear(Holder, nn.Linear):
     """See `fuse`."""
     follows_norm = False
     """Whether `fuse` found that its input is a norm's result."""
-    input_flags = 0
-    """See `quantize_inputs`."""
     replaces_conv1d = False
     """Whether the dense layer in its place holds its weight as [K, N]."""
     _is_hf_initialized = True
@@ -109,8 +107,8 @@ class Linear(Holder, nn.Linear):
         return parameters[name] if name in parameters else getattr(self, name)
 
     def _flags(self) -> int:
-        """Of any product that this layer runs, fused or not."""
-        return self.input_flags | OVERLAP if self.overlap else self.input_flags
+        flags = Holder._flags(self) if self.input_flags else 0
+        return flags | OVERLAP if self.overlap else flags
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return product(x, self._parameter("weight"), bias, self.kernel_config, self._flags())

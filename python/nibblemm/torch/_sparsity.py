@@ -11,7 +11,8 @@ from nibblemm.torch._parameter import format_of, storage_of
 def use_sparsity(model: nn.Module) -> list[str]:
     """Gives `-s24` to each quantized weight that is 2:4 already, and whose scheme has that suffix.
 
-    No value changes. Returns the names of those parameters. Capture any CUDA graph again.
+    No value changes. Returns the names of those parameters. Call `fuse` after this, and capture
+    any CUDA graph again.
     """
     for weight in model.parameters():
         if (fmt := format_of(weight)) and not fmt.is_sparse and not weight.is_meta:

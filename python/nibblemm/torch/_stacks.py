@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nibblemm import stack
 from nibblemm._files import blaming
+from nibblemm._format import SPARSE
 from nibblemm._weight import Weight
 from nibblemm.torch._cuts import byte_members
 from nibblemm.torch._dense import holder_of, is_conv1d, key_at, layout_of
@@ -65,22 +66,25 @@ def quantize_for(
 
 
 def alike(weights: Sequence[Weight]) -> list[Weight]:
-    """The same values, with a permutation and zero points in all if any has them.
+    """The same values, with a permutation and zero points in all if any has them, and with `-s24`
+    only if all have it.
 
     A reader leaves those out where they change nothing, as in an expert that calibration missed.
     """
     wanted = {name for w in weights for name in w._format.members} & {"perm", "zeros"}
+    suffix = SPARSE if all(w._format.is_sparse for w in weights) else ""
 
     def widened(w: Weight) -> Weight:
-        if wanted <= w._format.members.keys():
+        scheme = w.scheme.removesuffix(SPARSE)
+        if wanted <= w._format.members.keys() and scheme + suffix == w.scheme:
             return w
-        plain, scheme = byte_members(w), w.scheme
+        plain = byte_members(w)
         if "perm" in wanted - plain.keys():
             plain["perm"] = torch.arange(w.shape[1], dtype=torch.int32, device=w.device)
         if "zeros" in wanted - plain.keys() and (found := _SYMMETRIC.fullmatch(scheme)):
             middle = 1 << int(found["bits"]) - 1
             plain["zeros"] = torch.full_like(plain["scales"], middle, dtype=torch.uint8)
             scheme += "-zp"
-        return Weight.from_codes(scheme=scheme, **plain)
+        return Weight.from_codes(scheme=scheme + suffix, **plain)
 
     return [widened(w) for w in weights]

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from nibblemm._weight import Weight, concat, stack
-from nibblemm.torch._cuts import byte_members, take_columns, take_rows
+from nibblemm.torch._cuts import (
+    byte_members,
+    column_members,
+    columns_sharing_a_scale,
+    take_columns,
+    take_rows,
+)
 from nibblemm.torch._layers import fitted
 from nibblemm.torch._layout import Layout
 from nibblemm.torch._linear import quantize_matrix
@@ -108,17 +114,15 @@ class ExpertIntake:
     def _cut(self, down: Weight) -> tuple[Weight, Tensor | None]:
         """As `take_columns`. Where equal shares would cut a group, some ranks take a group more."""
         fmt = down._format
-        groups = -(-fmt.k // fmt.group) if fmt.group else 0
+        group = columns_sharing_a_scale(fmt)
+        groups = -(-fmt.k // group) if group else 0
         must_be_equal = fmt.hadamard or (self.has_bias and not self.is_stacked)
-        if must_be_equal or groups < self.ranks or self.width % fmt.group == 0:
+        if must_be_equal or groups < self.ranks or self.width % group == 0:
             return take_columns(down, self.rank, self.ranks)
         first, end = (groups * rank // self.ranks for rank in (self.rank, self.rank + 1))
-        self.share = slice(first * fmt.group, min(end * fmt.group, fmt.k))
-        plain = byte_members(down)
-        plain["codes"] = plain["codes"][:, self.share]
-        plain |= {name: plain[name][:, first:end] for name in plain.keys() & {"scales", "zeros"}}
-        plain |= {name: plain[name][self.share] for name in plain.keys() & {"smoothing"}}
-        channels = plain.pop("perm")[self.share] if "perm" in plain else None
+        self.share = slice(first * group, min(end * group, fmt.k))
+        plain = column_members(down, self.share)
+        channels = plain.pop("perm", None)
         return Weight.from_codes(scheme=down.scheme, **plain), channels
 
     def _take_first(self, expert: int) -> list[Any]:

@@ -11,7 +11,7 @@ from nibblemm._format import OF_X, Format
 from nibblemm._linear import product_flags
 from nibblemm._prepare import prepare
 from nibblemm._product import Product
-from nibblemm._quantize_x import quantize_x_flags, refusal_of, x_code_dtype
+from nibblemm._quantize_x import quantize_x_flags, takes, x_code_dtype
 from nibblemm._torch import dispatch
 from nibblemm._torch.places import DTYPE_IDS, TORCH_DTYPES
 from nibblemm._weight import Weight
@@ -41,7 +41,7 @@ def _row_codes(x: Tensor, code_dtype: int) -> tuple[Tensor, Tensor]:
 def quantize_x_of(formats: Iterable[Format], options: ProductOptions) -> str | None:
     """For products that share their flags."""
     flags = quantize_x_flags(options.quantize_x)
-    return None if any(refusal_of(fmt, flags) for fmt in formats) else options.quantize_x
+    return options.quantize_x if all(takes(fmt, flags) for fmt in formats) else None
 
 
 def flags_of(formats: Sequence[Format], options: ProductOptions) -> int:

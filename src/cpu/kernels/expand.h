@@ -35,17 +35,17 @@ PORTABLE words zero_codes(const layout *l, const uint8_t *block, int chunk, int 
 ROUTINE void expand_cell(const expansion *e, const layout *l, const uint8_t *block, int cell,
                          int first_row, int count, words *restrict to) {
     const uint8_t *cells = block + (int64_t)first_row * CELL_BYTES;
-    const uint8_t *kept = cells + cell / 2 * (int64_t)CELL_STRIDE;
-    const uint8_t *places = cells + code_cells(l) * (int64_t)CELL_STRIDE;
+    const uint8_t *kept_cells = cells + cell / 2 * (int64_t)CELL_STRIDE;
+    const uint8_t *place_cells = cells + code_cells(l) * (int64_t)CELL_STRIDE;
     for (int v = 0; v < count / VECTOR_ROWS; v++) {
-        words codes = load_words(kept + v * sizeof(words));
-        words own = load_words(places + v * sizeof(words)), halves[2];
+        words kept = load_words(kept_cells + v * sizeof(words));
+        words places = load_words(place_cells + v * sizeof(words)), halves[2];
         if (l->bits == 8) {
-            to[v] = expand_half(&e->of[cell / 2][cell % 2], false, codes, own, (words){0});
+            to[v] = expand_half(&e->of[cell / 2][cell % 2], false, kept, places, (words){0});
             continue;
         }
         words zeros = zero_codes(l, block, cell, first_row + v * VECTOR_ROWS);
-        EACH(half, 2) halves[half] = expand_half(&e->of[cell][half], true, codes, own, zeros);
+        EACH(half, 2) halves[half] = expand_half(&e->of[cell][half], true, kept, places, zeros);
         to[v] = select_lanes((words){0} + 0x0F0F0F0FU, halves[0], halves[1] << 4);
     }
 }
