@@ -15,7 +15,7 @@
 #include <stdint.h>
 
 #define NMM_VERSION_MAJOR 0
-#define NMM_VERSION_MINOR 1
+#define NMM_VERSION_MINOR 2
 #define NMM_VERSION_PATCH 0
 
 /* Room for the name of a scheme or a config, with its terminator. */

@@ -1,11 +1,13 @@
 """SmolLM2-135M-Instruct, as users would serve it."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
+from pathlib import Path
 
 import pytest
 import torch
@@ -131,3 +133,10 @@ def test_the_commands_folder_answers(smol, tokenizer, tokens, tmp_path, options)
     with serving(folder) as llm:
         assert_agrees(llm, model, tokens)
         assert "Paris" in tokenizer.decode(served(llm, prompt, 10)[0][len(prompt) :])
+
+
+def test_the_readmes_example_answers(smol):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    example, names = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[0], {}
+    exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(smol)), names)
+    assert "Paris" in names["answer"]
