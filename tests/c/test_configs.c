@@ -13,7 +13,7 @@ static void check_arch(const char *arch) {
     assert_ok(status);
     /* A CPU's instruction sets share the source of their kernels, so its lesser ones get a third.
      */
-    bool is_lesser = !is_gpu(run.device) && strcmp(arch, own.arch) != 0;
+    bool is_lesser = arch && !is_gpu(run.device) && strcmp(arch, own.arch) != 0;
     cover_options options = {.shards = is_lesser ? 3 * THINNING : THINNING};
     assert_ok(plan_cover(run.device, &options, &run.trials));
     assert_ok(run_suite(&run));
