@@ -142,8 +142,22 @@ TEST(each_card_and_scheme_gets_the_nearest_tree_of_its_path) {
         }
         nmm_context_destroy(card);
     }
-    assert_has(choice_for(under_test.device, "w4a8", (shape){1, 64, 64}).reason,
-               "the w4a8 tree for avx2");
+}
+
+TEST(each_instruction_set_gets_its_own_tree_or_else_that_of_avx2) {
+    const char *const sets[][2] = {{"generic", "the w4a8 tree for avx2"},
+                                   {"neon", "the w4a8 tree for avx2"},
+                                   {"avx2", "the w4a8 tree for avx2"},
+                                   {"avx512", "the w4a8 tree for avx512"}};
+    for (int i = 0; i < COUNT_OF(sets); i++) {
+        nmm_context *cpu;
+        nmm_status status =
+            nmm_context_create(&(nmm_context_options){"cpu", .arch = sets[i][0]}, &cpu);
+        if (status == NMM_UNAVAILABLE) continue;
+        assert_ok(status);
+        assert_has(choice_for(cpu, "w4a8", (shape){1, 64, 64}).reason, sets[i][1]);
+        nmm_context_destroy(cpu);
+    }
 }
 
 static double estimate_for(nmm_context *card, const char *scheme, int64_t m) {
@@ -194,6 +208,7 @@ int main(int argc, char **argv) {
         RUN(a_tree_has_limits),
         RUN(shipped_trees_are_whole_and_small),
         RUN(each_card_and_scheme_gets_the_nearest_tree_of_its_path),
+        RUN(each_instruction_set_gets_its_own_tree_or_else_that_of_avx2),
         RUN(estimates_follow_the_bytes_at_small_m_and_the_tensor_cores_at_large),
         RUN(a_cpus_thread_count_changes_no_choice),
         RUN(buckets_waste_at_most_a_quarter_from_64_on)};
