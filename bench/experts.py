@@ -1,124 +1,131 @@
-"""One layer of a mixture of experts, beside torch's grouped product in bf16.
+"""One layer of a mixture of experts, in nibblemm and in whichever of its peers is installed.
 
-"products" are the two grouped products alone, on rows that are sorted already; nibblemm's first
-also applies the gate. "moe" is the whole layer, from ids and weights to Y. Each time is the median
-of several replays of one CUDA graph, whose calls differ in their routing. Y is checked first.
+"products" are the two grouped products alone, with the routing prepared outside the timing.
+nibblemm and triton_kernels also apply the gate in the first. "layer" is all from ids and weights
+to Y. Each time is the median of several replays of one CUDA graph, whose calls differ in their
+routing. Y is checked first, and a library that fails or is wrong leaves a blank cell.
+
+torch has bf16 weights, and triton_kernels MXFP4. humming, vllm (its default kernels) and marlin
+(vLLM's other choice) have 4 bits in groups of 128, or of 64 where 128 does not divide K.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import argparse
+import gc
+import importlib
+import itertools
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+from installed import choose_libraries
+from mixture.problem import LAYER, MODELS, PRODUCTS, SKEWS, Batch, Contender, Layer
 from timing import make_parser, microseconds, start_on
-from torch import Tensor
 
-import nibblemm as nm
+COLUMNS = [
+    *((PRODUCTS, name) for name in ("nibblemm", "torch", "humming", "triton_kernels")),
+    *((LAYER, name) for name in ("nibblemm", "vllm", "marlin")),
+]
+LIBRARIES = list(dict.fromkeys(library for _, library in COLUMNS))
+TOLERANCE = 0.1  # schemes that round X to 8 bits stray by up to about 5%
 
-
-class Model(NamedTuple):
-    experts: int
-    picks: int
-    hidden: int
-    width: int
-
-
-MODELS = {
-    "qwen3-30b-a3b": Model(128, 8, 2048, 768),
-    "mixtral-8x7b": Model(8, 2, 4096, 14336),
-    "deepseek-v3": Model(256, 8, 7168, 2048),
-    "gpt-oss-120b": Model(128, 4, 2880, 2880),
-}
-SKEWS = {"even": 0.0, "skewed": 1.0}
-"""The r-th most popular expert is drawn in proportion to r to the minus this."""
-DISTINCT_EXPERTS, CHECKED_TOKENS = 3, 16
+Line = tuple[str, str, int]  # a model, a routing and a count of tokens
+Times = dict[tuple[Line, str, str], list[float]]  # of each mode, by line, part and library
 
 
-class Stack(NamedTuple):
-    quantized: nm.Weight
-    dense: Tensor
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser(__doc__)
+    add = parser.add_argument
+    add("--libraries", nargs="+", choices=LIBRARIES, help="by default all that are installed")
+    add("--models", nargs="+", choices=MODELS, default=[m for m in MODELS if m != "tiny"])
+    add("--routings", nargs="+", choices=SKEWS, default=list(SKEWS))
+    add("--tokens", nargs="+", type=int, default=[1, 16, 256, 4096])
+    add("--scheme", default="w4a16-g128", help="nibblemm's")
+    add("--warm", action="store_true", help="only check, which fills the kernel caches")
+    args = parser.parse_args()
+    args.libraries = choose_libraries(parser, args.libraries, LIBRARIES)
+    return args
 
 
-class Routing(NamedTuple):
-    ids: Tensor
-    weights: Tensor
-    ends: Tensor
+class Run:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.times: Times = defaultdict(list)
+        self.failed: set[str] = set()
+
+    @contextmanager
+    def surviving(self, library: str, case: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failed.add(library)
+            print(f"{case}: failed", file=sys.stderr)
+            traceback.print_exception(error, limit=-4)
+
+    def try_contender(self, contender: Contender, batch: Batch) -> tuple[float, float | None]:
+        """Its error, and its microseconds."""
+        calls = [contender.bind(batch, routing) for routing in batch.routings]
+        error = batch.error(calls[0].y(), *contender.stacks)
+        if not error < TOLERANCE:
+            raise ValueError(f"Y is off by {error:.0%}")
+
+        def work() -> None:
+            for call in calls:
+                call.timed()
+
+        work()
+        if self.args.warm:
+            return error, None
+        return error, microseconds(work, self.args.device) / len(calls)
+
+    def try_library(self, library: str, model: str) -> None:
+        layer = Layer(MODELS[model], self.args.scheme, self.args.device)
+        contenders = importlib.import_module(f"mixture.with_{library}").contenders(layer)
+        for routing, tokens in itertools.product(self.args.routings, self.args.tokens):
+            batch = Batch(layer, tokens, SKEWS[routing])
+            for contender in contenders:
+                case = f"{model} {routing} {tokens} {contender.part} {library} {contender.mode}"
+                with self.surviving(library, case.strip()):
+                    error, us = self.try_contender(contender, batch)
+                    taken = "" if us is None else f", {us:.1f} us"
+                    print(f"{case.strip()}: off by {error:.1%}{taken}", file=sys.stderr)
+                    if us is not None:
+                        self.times[(model, routing, tokens), contender.part, library].append(us)
+
+    def try_all(self) -> None:
+        # One library's weights at a time: DeepSeek-V3's take 6 GB in 4 bits, and 23 GB in bf16.
+        for model, library in itertools.product(self.args.models, self.args.libraries):
+            with self.surviving(library, f"{model} {library}"):
+                gc.collect()
+                torch.cuda.empty_cache()
+                self.try_library(library, model)
 
 
-def random_stack(scheme: str, experts: int, n: int, k: int, device: torch.device) -> Stack:
-    few = nm.quantize(
-        torch.randn(DISTINCT_EXPERTS, n, k, device=device).bfloat16() / k**0.5, scheme
-    )
-    turns = [e % DISTINCT_EXPERTS for e in range(experts)]
-    return Stack(nm.stack(few[e] for e in turns), few.dequantize("bfloat16")[turns])
+def print_table(args: argparse.Namespace, times: Times) -> None:
+    """A library with several modes gets its best."""
+    columns = [column for column in COLUMNS if column[1] in args.libraries]
 
+    def show(model: str, routing: str, tokens: int | str, cells: list[str]) -> None:
+        print(f"{model:<15}{routing:<8}{tokens:>6}" + "".join(f"{cell:>16}" for cell in cells))
 
-def random_routing(model: Model, tokens: int, skew: float, device: torch.device) -> Routing:
-    popularity = (torch.randperm(model.experts, device=device) + 1.0) ** -skew
-    ids = torch.multinomial(popularity.expand(tokens, -1), model.picks)
-    ends = ids.flatten().bincount(minlength=model.experts).cumsum(0)
-    return Routing(ids.int(), torch.randn(ids.shape, device=device).softmax(-1), ends.int())
-
-
-def check(x: Tensor, first: Stack, second: Stack, routing: Routing) -> None:
-    y = nm.moe(x, first.quantized, second.quantized, routing.ids, routing.weights)
-    x, y, ids, weights = (each[-CHECKED_TOKENS:] for each in (x, y, routing.ids, routing.weights))
-    wanted = torch.zeros_like(y, dtype=torch.float32)
-    for e in range(DISTINCT_EXPERTS):
-        gate, up = (x @ first.dense[e].T).float().chunk(2, -1)
-        results = (torch.nn.functional.silu(gate) * up).bfloat16() @ second.dense[e].T
-        wanted += (weights * (ids % DISTINCT_EXPERTS == e)).sum(-1, keepdim=True) * results
-    # Schemes that round X to 8 bits stray by up to about 5%.
-    if not (error := float((y - wanted).norm() / wanted.norm())) < 0.1:
-        raise ValueError(f"Y is off by {error:.0%}")
-
-
-def times(model: Model, first: Stack, second: Stack, tokens: int, skew: float) -> list[float]:
-    device = first.dense.device
-    routings = [
-        random_routing(model, tokens, skew, device) for _ in range(16 if tokens < 64 else 4)
-    ]
-    x = torch.randn(tokens, model.hidden, device=device).bfloat16()
-    rows = x.repeat(model.picks, 1)
-    inner = torch.randn(len(rows), model.width, device=device).bfloat16()
-    check(x, first, second, routings[0])
-
-    def in_torch(routing: Routing) -> None:
-        torch._grouped_mm(rows, first.dense.mT, offs=routing.ends)
-        torch._grouped_mm(inner, second.dense.mT, offs=routing.ends)
-
-    def products(routing: Routing) -> None:
-        gated = nm.grouped_linear(
-            rows, first.quantized, routing.ends, activation="silu", gated=True, overlap=True
-        )
-        nm.grouped_linear(gated, second.quantized, routing.ends, overlap=True)
-
-    def moe(routing: Routing) -> None:
-        nm.moe(x, first.quantized, second.quantized, routing.ids, routing.weights)
-
-    def time_of(call: Callable[[Routing], None]) -> float:
-        call(routings[0])
-        return microseconds(lambda: [*map(call, routings)], device) / len(routings)
-
-    return [*map(time_of, (in_torch, products, moe))]
+    show("microseconds", "", "", [part for part, _ in columns])
+    show("model", "routing", "tokens", [library for _, library in columns])
+    for model, routing, tokens in itertools.product(args.models, args.routings, args.tokens):
+        modes = [times.get(((model, routing, tokens), *column)) for column in columns]
+        show(model, routing, tokens, [f"{min(us):.1f}" if us else "" for us in modes])
 
 
 def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--scheme", default="w4a16-g128")
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256, 4096])
-    args = parser.parse_args()
+    args = parse_arguments()
     start_on(args.device)
-    print(f"{'microseconds':<22}{'tokens':>7}{'torch, products':>17}{'products':>10}{'moe':>10}")
-    for name in args.models:
-        model = experts, _, hidden, width = MODELS[name]
-        first = random_stack(args.scheme, experts, 2 * width, hidden, args.device)
-        second = random_stack(args.scheme, experts, hidden, width, args.device)
-        for routing, skew in SKEWS.items():
-            for tokens in args.tokens:
-                theirs, products, whole = times(model, first, second, tokens, skew)
-                cells = f"{tokens:>7}{theirs:>17.1f}{products:>10.1f}{whole:>10.1f}"
-                print(f"{name:<15}{routing:<7}{cells}", flush=True)
+    run = Run(args)
+    run.try_all()
+    if not args.warm:
+        print_table(args, run.times)
+    if "nibblemm" in run.failed:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

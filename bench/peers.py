@@ -1,5 +1,6 @@
-"""Times nibblemm beside torch's built-ins, and beside whichever of humming-kernels, gemlite and
-bitsandbytes is installed. Writes a CSV file and a plot, and prints speed-ups over bf16.
+"""Times nibblemm beside torch's built-ins, and beside whichever of humming-kernels, gemlite,
+bitsandbytes and DeepGEMM (alone or inside vLLM) is installed. Writes a CSV file and a plot, and
+prints speed-ups over bf16. Under `-s24`, torch's product is cuSPARSELt's, after a search.
 
 Every library gets the same codes and scales, with the activations already quantized, and chooses
 its own kernel. Each result is checked. Each time is the median of several replays of one CUDA
@@ -10,7 +11,6 @@ sum kept in the tensor core, which is the only way that humming and gemlite have
 import argparse
 import csv
 import dataclasses
-import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -23,6 +23,7 @@ from contest import results
 from contest.problem import SCHEMES
 from contest.results import BASELINE, Row, Shape
 from contest.workers import run_cases
+from installed import choose_libraries, version
 from timing import device_name, make_parser
 
 import nibblemm as nm
@@ -30,10 +31,11 @@ import nibblemm as nm
 LOW_BIT = [scheme for scheme in SCHEMES if scheme != BASELINE]
 SERVED = {
     "nibblemm": LOW_BIT,
-    "torch": ["w4a16-g128", "w8a8", "fp8", "fp8-fast"],
+    "torch": ["w4a16-g128", "w8a8", "fp8", "fp8-fast", "fp8-b128", "w8a8-s24", "fp8-s24"],
     "humming": ["w4a4", "w4a8", "w4a16-g128", "w8a8", "fp8-fast"],
     "bitsandbytes": ["nf4-g128", "w8a8"],
     "gemlite": ["w4a16-g128", "w8a8", "fp8-fast"],
+    "deep_gemm": ["fp8-b128"],
 }
 
 
@@ -51,10 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     mode("--read", type=Path, metavar="CSV", help="time nothing: print and plot an earlier run")
     mode("--warm", action="store_true", help="time nothing: fill the kernel caches, on all cores")
     args = parser.parse_args()
-    installed = [name for name in SERVED if importlib.util.find_spec(name)]
-    args.libraries = args.libraries or installed
-    if missing := set(args.libraries) - set(installed):
-        parser.error(f"not installed: {', '.join(sorted(missing))}")
+    args.libraries = choose_libraries(parser, args.libraries, SERVED)
     return args
 
 
@@ -69,12 +68,6 @@ def list_shapes(name: str, options: list[str]) -> list[Shape]:
         return [(name, int(line["M"]), int(line["N"]), int(line["K"])) for line in lines]
 
 
-def version(library: str) -> str:
-    if library == "nibblemm":
-        return nm.__version__
-    return importlib.metadata.version("humming-kernels" if library == "humming" else library)
-
-
 def list_cases(args: argparse.Namespace) -> list[Row]:
     shapes = list_shapes("given", [f"--shape={text}" for text in args.shape]) if args.shape else []
     for name in args.shapes or ([] if shapes else ["llm"]):
@@ -83,7 +76,7 @@ def list_cases(args: argparse.Namespace) -> list[Row]:
     for library in args.libraries:
         entries += [(library, scheme) for scheme in SERVED[library] if scheme in args.schemes]
     device = device_name(args.device)
-    versions = {library: version(library) for library, _ in entries}
+    versions = {library: version(library) for library, _ in entries} | {"nibblemm": nm.__version__}
     cases = [
         Row(library, versions[library], scheme, *shape, device)
         for library, scheme in entries
@@ -96,7 +89,7 @@ def list_cases(args: argparse.Namespace) -> list[Row]:
 
 def show(row: Row) -> None:
     us = "" if row.us is None else f"{row.us:.1f} us"
-    case = f"{row.library:<13}{row.scheme:<11}{row.M:>6}{row.N:>7}{row.K:>7}"
+    case = f"{row.library:<13}{row.scheme:<13}{row.M:>6}{row.N:>7}{row.K:>7}"
     print(f"{case}{us:>13}  {row.status}\n", end="", file=sys.stderr, flush=True)
 
 

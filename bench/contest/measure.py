@@ -37,7 +37,7 @@ class Contender:
         self.layer = Layer(SCHEMES[case.scheme], case.N, case.K, device)
         self.product: Product = adapter.product(self.layer)
         self.copies = [self.product.weight]
-        has_short_sum = self.layer.scheme.fast_accumulation or self.product.adds_parts_in_bf16
+        has_short_sum = self.layer.scheme.fast_accumulation or self.product.has_short_sum
         self.tolerance = SHORT_SUM_TOLERANCE if has_short_sum else TOLERANCE
 
     def run(self, case: Row, timed: bool) -> Row:

@@ -19,6 +19,7 @@ COLOURS = {
     "torch": "#009e73",
     "gemlite": "#cc79a7",
     "bitsandbytes": "#e69f00",
+    "deep_gemm": "#56b4e9",
 }
 PANELS_ACROSS = 4
 # Text stays text, a $ starts no formula, and the same rows give the same file.

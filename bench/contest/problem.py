@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import nibblemm as nm
 
@@ -22,6 +23,8 @@ class Scheme:
     activations: str
     grouped: bool = False
     fast_accumulation: bool = False
+    blocked: bool = False  # a scale for each square block of W, and for each group of X
+    sparse: bool = False
 
 
 SCHEMES = {
@@ -33,6 +36,10 @@ SCHEMES = {
     "w8a8": Scheme("w8a8", "int8", "int8"),
     "fp8": Scheme("fp8", "e4m3", "e4m3"),
     "fp8-fast": Scheme("fp8", "e4m3", "e4m3", fast_accumulation=True),
+    "fp8-b128": Scheme("fp8-b128", "e4m3", "e4m3", blocked=True),
+    "w8a8-s24": Scheme("w8a8-s24", "int8", "int8", sparse=True),
+    "fp8-s24": Scheme("fp8-s24", "e4m3", "e4m3", sparse=True),
+    "fp8-s24-fast": Scheme("fp8-s24", "e4m3", "e4m3", fast_accumulation=True, sparse=True),
 }
 
 
@@ -46,11 +53,16 @@ class Matrix:
 
     kind: str
     codes: Tensor
-    scales: Tensor  # float32 [rows, groups]
+    scales: Tensor  # float32 [rows or blocks of rows, groups]
 
     def unsigned(self) -> Tensor:
         offset = {"int4": 8, "int8": 128}.get(self.kind, 0)
         return self.codes.view(torch.uint8) + offset
+
+    def padded(self, more: int) -> "Matrix":
+        """With more rows, of zeros."""
+        codes = pad(self.codes.view(torch.uint8), (0, 0, 0, more)).view(self.codes.dtype)
+        return Matrix(self.kind, codes, pad(self.scales, (0, 0, 0, more)))
 
 
 @dataclass
@@ -61,7 +73,7 @@ class Product:
     weight_bytes: int
     bind: Callable[[Matrix], Callable[[Any], Tensor]]
     finish: Callable[[Tensor, Matrix], Tensor] = lambda y, x: y  # not timed
-    adds_parts_in_bf16: bool = False  # where it splits K
+    has_short_sum: bool = False  # it adds the parts of a split K in bf16, or fp8 in the tensor core
 
 
 def nf4_table(device: torch.device) -> Tensor:
@@ -74,16 +86,26 @@ def nibble_pairs(low: Tensor, high: Tensor) -> Tensor:
     return low | high << 4
 
 
-def quantize(dense: Tensor, kind: str, grouped: bool = False) -> tuple[Matrix, Tensor]:
-    """Gives the matrix, and its values in float32."""
+def prune(dense: Tensor) -> Tensor:
+    """Drops one of each two neighbours at random, which is 2:4 and needs no sort."""
+    rows, k = dense.shape
+    columns = torch.arange(k, device=dense.device)
+    coins = torch.randint(2, (rows, k // 2 + 1), dtype=torch.int8, device=dense.device)
+    return dense.masked_fill(coins[:, columns // 2] == columns % 2, 0)
+
+
+def quantize(dense: Tensor, kind: str, grouped: bool, height: int = 1) -> tuple[Matrix, Tensor]:
+    """Gives the matrix, and its values in float32. Each `height` rows share their scales."""
     rows, k = dense.shape
     if kind == "bf16":
         codes = dense.bfloat16()
         return Matrix(kind, codes, dense.new_ones(rows, 1)), codes.float()
     group = GROUP if grouped else k
-    blocks = torch.nn.functional.pad(dense, (0, -k % group)).view(rows, -1, group)
+    blocks = pad(dense, (0, -k % group)).view(rows, -1, group)
     largest = {"int4": 7.5, "int8": 127.5, "e4m3": 448, "nf4": 1}[kind]
-    scales = (blocks.abs().amax(2, keepdim=True) / largest).bfloat16().float()
+    peaks = pad(blocks.abs().amax(2), (0, 0, 0, -rows % height)).unflatten(0, (-1, height)).amax(1)
+    shared = (peaks / largest).bfloat16().float()
+    scales = shared.repeat_interleave(height, 0)[:rows, :, None]
     scaled = (blocks / scales).clamp(-largest, largest)
     if kind == "nf4":
         table = nf4_table(dense.device)
@@ -95,7 +117,7 @@ def quantize(dense: Tensor, kind: str, grouped: bool = False) -> tuple[Matrix, T
     else:
         values = scaled.round().clamp(max=largest - 0.5)
         codes = values.to(torch.int8)
-    matrix = Matrix(kind, codes.flatten(1)[:, :k].contiguous(), scales.squeeze(2))
+    matrix = Matrix(kind, codes.flatten(1)[:, :k].contiguous(), shared)
     return matrix, (values * scales).flatten(1)[:, :k]
 
 
@@ -108,17 +130,23 @@ class Layer:
         self.scheme, self.n, self.k, self.device = scheme, n, k, device
         self.probes = torch.randn(n, PROBES, device=device)
         self.probed = torch.zeros(k, PROBES, device=device)
-        parts = []
+        parts, height = [], GROUP if scheme.blocked else 1
         for probes in self.probes.split(ROWS_AT_ONCE):
             dense = torch.randn(len(probes), k, device=device) / k**0.5
-            part, values = quantize(dense, scheme.weights, scheme.grouped)
+            dense = prune(dense) if scheme.sparse else dense
+            part, values = quantize(dense, scheme.weights, scheme.grouped or scheme.blocked, height)
             self.probed += values.T @ probes
             parts.append(part)
         codes, scales = torch.cat([p.codes for p in parts]), torch.cat([p.scales for p in parts])
         self.w = Matrix(scheme.weights, codes, scales)
 
     def activations(self, m: int) -> tuple[Matrix, Tensor]:
-        return quantize(torch.randn(m, self.k, device=self.device), self.scheme.activations)
+        dense = torch.randn(m, self.k, device=self.device)
+        return quantize(dense, self.scheme.activations, self.scheme.blocked)
+
+    def scale_sums(self, sums: Tensor, x: Matrix) -> Tensor:
+        """Y, from a product of the bare codes, whose X may have been padded."""
+        return sums[: len(x.codes)] * x.scales * self.w.scales.T
 
     def error(self, y: Tensor, x_values: Tensor) -> float:
         """An estimate of the relative error of `y`, in the Frobenius norm."""

@@ -32,4 +32,4 @@ def product(layer: Layer) -> Product:
         return lambda w: kernel.forward(x.codes, *w[:3], x.scales, *meta[1:-1], True, type_id, 0.0)
 
     weight = tuple(tensor.data for tensor in module.get_tensor_args())
-    return Product(weight, module.W_q.nbytes, bind, adds_parts_in_bf16=True)
+    return Product(weight, module.W_q.nbytes, bind, has_short_sum=True)

@@ -1,7 +1,10 @@
-"""bench/peers.py, at sizes that take no time."""
+"""bench/peers.py and bench/experts.py, at sizes that take no time."""
 
 import csv
 import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -21,20 +24,29 @@ def matmul_4bit(x, packed, state):
         os._exit(7)
     return x.new_zeros(len(x), state.shape[0])
 """
+WRONG_AT_ONE_TOKEN = """
+import torch
+right = torch._grouped_mm
+torch._grouped_mm = lambda x, w, offs: right(x, w, offs) * (len(x) > 2)
+"""
+
+
+def finding(folder):
+    """The options of a process that finds the packages in `folder`."""
+    path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    return {"cwd": folder, "env": os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}}
 
 
 def test_every_scheme_is_checked_and_timed_beside_a_broken_peer(tmp_path):
     (tmp_path / "bitsandbytes.py").write_text(BROKEN_PEER)
     (tmp_path / "bitsandbytes-1.dist-info").mkdir()
     (tmp_path / "bitsandbytes-1.dist-info/METADATA").write_text("Name: bitsandbytes\nVersion: 1\n")
-    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     run_python(
         SCRIPT,
         "--device=cpu",
         *[f"--shape={m}x64x256" for m in (1, 2, 3)],
         *["--libraries", "bitsandbytes", "nibblemm", "torch"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
+        **finding(tmp_path),
     )
     rows = list(csv.DictReader((tmp_path / "peers.csv").read_text().splitlines()))
 
@@ -48,11 +60,44 @@ def test_every_scheme_is_checked_and_timed_beside_a_broken_peer(tmp_path):
         "failed: RuntimeError: no kernel",
         "failed: the process ended with status 7",
     ]
-    assert statuses("nibblemm") == ["ok"] * 7 * 3
+    assert statuses("nibblemm") == ["ok"] * 11 * 3
     for scheme in "bf16", "w8a8", "w4a16-g128":
         assert statuses("torch", scheme) == ["ok"] * 3
-    assert statuses("torch", "fp8") == ["unsupported: needs a GPU"] * 3
+    for scheme in "fp8", "fp8-b128", "w8a8-s24", "fp8-s24":
+        assert statuses("torch", scheme) == ["unsupported: needs a GPU"] * 3
     assert "nf4-g128" in (tmp_path / "peers.svg").read_text()
+
+
+def test_a_peer_inside_vllm_is_found_and_only_the_chosen_cases_run(tmp_path):
+    (tmp_path / "vllm/third_party").mkdir(parents=True)
+    (tmp_path / "vllm/__init__.py").write_text("raise ImportError")
+    (tmp_path / "vllm/third_party/deep_gemm.py").write_text("__version__ = '2.9'")
+    chosen = "--schemes", "fp8-b128", "--libraries", "nibblemm", "deep_gemm"
+    run_python(SCRIPT, "--device=cpu", "--shape=3x200x384", *chosen, **finding(tmp_path))
+    rows = list(csv.DictReader((tmp_path / "peers.csv").read_text().splitlines()))
+    assert [(row["library"], row["scheme"], row["status"]) for row in rows] == [
+        ("torch", "bf16", "ok"),
+        ("nibblemm", "fp8-b128", "ok"),
+        ("deep_gemm", "fp8-b128", "unsupported: needs a GPU"),
+    ]
+    assert rows[-1]["version"] == "2.9"
+
+
+def test_experts_leave_blank_cells_for_peers_that_fail_or_are_wrong(tmp_path):
+    (tmp_path / "humming.py").write_text("raise RuntimeError('no compiler')")
+    (tmp_path / "sitecustomize.py").write_text(WRONG_AT_ONE_TOKEN)
+    chosen = "--libraries humming torch nibblemm --models tiny --routings skewed --tokens 1 70"
+    command = [sys.executable, SCRIPT.with_name("experts.py"), "--device=cpu", *chosen.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, **finding(tmp_path))
+    _, _, names, *lines = done.stdout.splitlines()
+    assert names.split()[3:] == ["nibblemm", "torch", "humming", "nibblemm"]
+    ends = [name.end() for name in re.finditer(r"\S+", names)][3:]
+    assert [[line[end - 1].isdigit() for end in ends] for line in lines] == [
+        [True, False, False, True],
+        [True, True, False, True],
+    ]
+    assert "RuntimeError: no compiler" in done.stderr
+    assert "Y is off by" in done.stderr
 
 
 def test_an_earlier_run_gives_geometric_means_of_its_right_results(tmp_path):
