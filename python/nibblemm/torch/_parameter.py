@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch._C import _any_requires_grad, _is_any_autocast_enabled
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from nibblemm._format import Format, parse_key
 from nibblemm._product import Product
@@ -16,6 +16,7 @@ from nibblemm._weight import Weight, from_plain, wrap
 from nibblemm.torch._joint import Joint, Part, make_part, own_columns
 from nibblemm.torch._layout import PLAIN, Layout
 from nibblemm.torch._storage import Storage
+from nibblemm.torch._tracing import is_exporting
 from nibblemm.torch._views import View, aten
 
 

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental import symbolic_shapes
 
 from nibblemm._dtypes import E4M3, I8
 from nibblemm._format import OF_X, SCALE_BLOCK, Format
 from nibblemm._quantize_x import flags_at, x_code_dtype
 from nibblemm._torch.places import has_fp8_cores
+from nibblemm.torch._tracing import is_exporting
 
 Codes = tuple[Tensor, Tensor]
 

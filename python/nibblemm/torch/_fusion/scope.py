@@ -6,13 +6,14 @@ import threading
 from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled, nn
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from nibblemm.torch._fusion.pending import Pending
 from nibblemm.torch._fusion.products import Call, Group, needs_gradient
 from nibblemm.torch._fusion.watch import Expected, find
 from nibblemm.torch._joint import Part
 from nibblemm.torch._parameter import runs_packed
+from nibblemm.torch._tracing import is_exporting
 
 
 class Kind(enum.Enum):

@@ -1,5 +1,6 @@
 """Whether a module still runs the code that `fuse` read."""
 
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -24,9 +25,14 @@ def expect(parent: int, name: str, thing: Any) -> Expected:
     return Expected(parent, name, type(thing), None, 0)
 
 
+def function_of(method: Any) -> Any:
+    """None if it is no bound method. In torch 2.11, Dynamo's `getattr` misses `__func__`."""
+    return method.__func__ if isinstance(method, MethodType) else None
+
+
 def is_ours(forward: Any) -> bool:
     """`functools.wraps` copies the mark, but the copy then names another function."""
-    function = getattr(forward, "__func__", None)
+    function = function_of(forward)
     return function is not None and getattr(function, "fused", None) is function
 
 
@@ -34,7 +40,7 @@ def is_patched(module: nn.Module) -> bool:
     forward = module.__dict__.get("forward")
     if forward is None or is_ours(forward):
         return False
-    return getattr(forward, "__func__", None) is not type(module).forward
+    return function_of(forward) is not type(module).forward
 
 
 def has_hook(module: nn.Module) -> bool:

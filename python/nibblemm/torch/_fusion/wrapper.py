@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from nibblemm.torch._fusion.watch import is_ours
+from nibblemm.torch._fusion.watch import function_of, is_ours
 from nibblemm.torch._joint import moving_together
 
 
@@ -47,7 +47,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 
 def _held_by(module: nn.Module) -> list[str]:
     own = vars(module)
-    held = [name for name, f in _METHODS.items() if getattr(own.get(name), "__func__", None) is f]
+    held = [name for name, f in _METHODS.items() if function_of(own.get(name)) is f]
     return held + ["forward"] * is_ours(own.get("forward"))
 
 
