@@ -79,6 +79,7 @@ class _Quantizer(HfQuantizer):
     def __init__(self, quantization_config: NibblemmConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.chosen: dict[str, str] = {}
+        self.stacks: list[str] = []
         self.device_map: Any = None
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
@@ -96,6 +97,7 @@ class _Quantizer(HfQuantizer):
             self._await_layers(model)
             return
         self.chosen = _loading.choose(model, self.quantization_config, usual_filter(model))
+        self.stacks = [place for place in self.chosen if is_stack(model, place)]
 
     def _await_layers(self, model: Any) -> None:
         plan = model._get_dtype_plan(model.config.dtype)
@@ -118,15 +120,16 @@ class _Quantizer(HfQuantizer):
             if not (_is_awaited(model, key) or _is_awaited(model, source))
         }
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
-        """A stack's label goes to the `weight` of its stand-in, and its members go unconverted."""
+    def update_weight_conversions(self, weight_conversions: list[Any], *rest: Any) -> list[Any]:
+        """A stack's label goes to the `weight` of its stand-in, and its members go unconverted.
+        `rest` is the model, which transformers 5.17 does not pass."""
         if not self.pre_quantized:
-            steps = super().update_weight_conversions(weight_conversions, model)
-            return with_stacks_on_cpu(steps, [p for p in self.chosen if is_stack(model, p)])
+            steps = super().update_weight_conversions(weight_conversions, *rest)
+            return with_stacks_on_cpu(steps, self.stacks)
         saved = self.quantization_config.saved_layers()
         places = [place for place, fmt in saved.items() if fmt.experts]
         kept = [step for step in weight_conversions if not (places and makes_stacks(step))]
-        steps = super().update_weight_conversions(kept, model)
+        steps = super().update_weight_conversions(kept, *rest)
         # Some models' renamings spoil a name that is right already. They note each use.
         renamings = copy.deepcopy([step for step in steps if isinstance(step, WeightRenaming)])
         return steps + [
