@@ -134,8 +134,9 @@ void list_target_configs(const target *t, const problem *p, config_list *list) {
         const tiling *s = tiling_at(row);
         if (!row_applies(p, row) || !path_applies(t, p, s->path)) continue;
         /* Up to 8 entries, registers always win. With 16, only where they make room for a tile. */
-        bool in_registers = l->values == VALUES_TABLE && (l->bits < 4 || s->m >= 96);
-        bool without = l->values != VALUES_TABLE || l->bits == 4;
+        bool has_table = l->values == VALUES_TABLE && !has_scaled_tables(l);
+        bool in_registers = has_table && (l->bits < 4 || s->m >= 96);
+        bool without = !has_table || l->bits == 4;
         for (int regs = !without; regs <= in_registers; regs++)
             for (int split_k = 1; split_k <= smaller(s->max_split_k, MAX_SPLIT_K); split_k *= 2)
                 add_config(t, p, row, split_k, regs, list);

@@ -8,7 +8,8 @@
 #define SPARE_REGISTERS 8    /* where they can be had: the estimate is rough */
 #define WORKING_REGISTERS 24 /* addresses and counters */
 #define DECODER_REGISTERS 4
-#define FOLDING_REGISTERS 8 /* for weights that are still fp16 */
+#define FOLDING_REGISTERS 8    /* for weights that are still fp16 */
+#define UNSWAPPED_REGISTERS 80 /* two blocks' partial sums, and X */
 #define TURN_REGISTERS 4
 #define ROUTING_REGISTERS 6 /* a tile's expert and rows, which no index gives cheaply */
 #define FEWEST_STAGES 2
@@ -22,7 +23,13 @@ int mma_dtype_of(const target *t, const problem *p) {
     return codes == DTYPE_I4 && t->arch < 90 && p->x_dtype != NMM_I8 ? DTYPE_I4 : DTYPE_I8;
 }
 
+bool has_scaled_tables(const layout *l) {
+    return l->by_quantize_x && l->x_codes == DTYPE_I8 && l->bits <= 4 && !l->has_zeros &&
+           !l->has_offsets && l->block_groups <= BLOCK_CHUNKS;
+}
+
 static decoder_part decoder_for(const layout *l, int mma_dtype, bool register_table) {
+    if (has_scaled_tables(l)) return DECODE_SCALED_TABLES;
     if (l->by_quantize_x) mma_dtype = DTYPE_F16; /* on its way to 8 bits */
     if (!dtype_is_float(mma_dtype)) return DECODE_DIRECT;
     if (l->values == VALUES_UNIFORM)
@@ -59,9 +66,16 @@ static bool shortens_tiles(const problem *p, const geometry *g) {
            s->warpgroups_n == 2 && s->warpgroups_k == 1 && !g->scales_sums && g->split_k == 1;
 }
 
+/* Each warpgroup then takes 64 rows. Nothing promises that wgmma rounds alike both ways round. */
+static bool unswaps(const problem *p, const geometry *g) {
+    return feeds_scales(&p->layout) && g->writer == WRITE_TMA && g->tiling.m == 128 &&
+           g->tiling.warpgroups_n == 2 && !has_fixed_order(p);
+}
+
 static int registers_needed(const problem *p, const geometry *g) {
     const tiling *s = &g->tiling;
     const layout *l = &p->layout;
+    if (g->is_unswapped) return s->strips * s->m / 2 + UNSWAPPED_REGISTERS + WORKING_REGISTERS;
     int at_once = g->scales_sums && s->strips * s->m > 64 ? 1 : s->strips;
     int sums =
         (s->strips * (g->chain_turns > 1 ? 2 : 1) + (g->scales_sums ? at_once : 0)) * s->m / 2;
@@ -122,6 +136,11 @@ static bool fit_threads(const problem *p, geometry *g) {
     return needed <= g->consumer_registers;
 }
 
+static int table_bytes(const layout *l, decoder_part decoder) {
+    if (decoder == DECODE_SCALED_TABLES) return SCALED_TABLES * 16;
+    return decoder == DECODE_TABLE_SHARED ? (((1 << l->bits) - 1) * 0x11 + 1) * SWIZZLE_BYTES : 0;
+}
+
 static bool fit_shared_memory(const target *t, const layout *l, int k_blocks_per_warpgroup,
                               geometry *g) {
     const tiling *s = &g->tiling;
@@ -130,11 +149,9 @@ static bool fit_shared_memory(const target *t, const layout *l, int k_blocks_per
     g->stage_swizzle_tiles = g->stage_blocks * dtype_bits(g->mma_dtype) / 8;
     int acc_fragments = s->strips * s->m / 8;
     g->slot_bytes = s->warpgroups_n * WARPGROUP_THREADS * ACC_FRAGMENT_BYTES;
-    int table_entries = g->decoder == DECODE_TABLE_SHARED ? ((1 << l->bits) - 1) * 0x11 + 1 : 0;
     g->owned_acc_fragments =
         (int)round_up(ceil_div(acc_fragments, g->split_k), 1 + g->pairs_strips);
-    g->join_at =
-        BARRIER_BYTES + (int)round_up((int64_t)table_entries * SWIZZLE_BYTES, SWIZZLE_ALIGNMENT);
+    g->join_at = BARRIER_BYTES + (int)round_up(table_bytes(l, g->decoder), SWIZZLE_ALIGNMENT);
     g->ring_at = g->join_at + (s->warpgroups_k - 1) * acc_fragments * g->slot_bytes;
     int x_bytes = s->m * (g->stage_swizzle_tiles * SWIZZLE_BYTES +
                           (feeds_scales(l) ? 4 * g->stage_blocks : 0));
@@ -151,7 +168,7 @@ static bool fit_shared_memory(const target *t, const layout *l, int k_blocks_per
 
 static bool defers_release(const geometry *g) {
     /* It spares each block a fence behind its scales. */
-    if (g->scales_sums) return g->scales_groups_in_sums;
+    if (g->scales_sums) return g->scales_groups_in_sums && !g->is_unswapped;
     /* Two warpgroups with large tiles cover each other's waits, and so free their stages sooner. */
     return g->a_from_smem || g->tiling.strips * g->tiling.m <= 128;
 }
@@ -191,7 +208,9 @@ bool fit_geometry(const target *t, const problem *whole, tiling shape, int split
     /* With floating-point X that is a choice, and it takes more registers. */
     if (!p->layout.x_codes && !fit_threads(p, g)) g->scales_sums = false;
     g->scales_groups_in_sums = g->scales_sums && p->layout.group && !p->layout.by_quantize_x;
-    g->a_from_smem = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT && p->layout.bits == 8;
+    g->is_unswapped = unswaps(p, g);
+    g->a_from_smem = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT &&
+                     p->layout.bits == 8 && !g->is_unswapped;
     /* A lone warpgroup cannot scale its sums behind another's MMAs, so two stay together. */
     g->variable_tile_n = shape.warpgroups_n > (g->scales_groups_in_sums ? 2 : 1) && split_k == 1;
     g->row_step = shortens_tiles(p, g) ? (int)round_up(larger(shape.m / 4, 32), 16) : shape.m;

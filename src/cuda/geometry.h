@@ -26,7 +26,8 @@ typedef enum decoder_part {
     DECODE_SUBNORMAL,
     DECODE_E4M3,
     DECODE_TABLE_SHARED,
-    DECODE_TABLE_REGISTERS
+    DECODE_TABLE_REGISTERS,
+    DECODE_SCALED_TABLES
 } decoder_part;
 
 typedef enum writer_part { WRITE_DIRECT, WRITE_TMA, WRITE_CLUSTER, WRITE_PARTIAL } writer_part;
@@ -40,6 +41,7 @@ typedef struct geometry {
     writer_part writer;
     bool scales_sums;           /* which go through sum_scaled.cuh */
     bool scales_groups_in_sums; /* with the scales of W's groups */
+    bool is_unswapped;          /* see kernels/sum_unswapped.cuh */
     bool a_from_smem, defers_release;
     bool variable_tile_n; /* a tile may leave out its last warpgroups */
     bool pairs_strips;    /* a gate's and its partner's, which the epilogue multiplies */
@@ -55,6 +57,9 @@ typedef struct geometry {
 
 /* The type that X has when it is multiplied. */
 int mma_dtype_of(const target *t, const problem *p);
+
+/* Whether kernels/decode_scaled_tables.cuh serves it. All its configs then use that. */
+bool has_scaled_tables(const layout *l);
 
 /* False if the kernel would not fit the target's registers or shared memory. */
 bool fit_geometry(const target *t, const problem *whole, tiling shape, int split_k,

@@ -16,6 +16,7 @@ static int code_form(const layout *l, int mma_dtype) {
     if (mma_dtype == DTYPE_I4) return CODES_FOR_INT4_MMA;
     if (l->x_codes && mma_dtype == DTYPE_F16)
         return l->is_sparse ? CODES_AS_F16 : CODES_FOR_F16_MMA;
+    if (has_scaled_tables(l) && l->order == ORDER_HALVES) return CODES_FOR_HALVES;
     return l->by_quantize_x && l->order != ORDER_BYTES ? CODES_FOR_FOLDING : CODES_PLAIN;
 }
 

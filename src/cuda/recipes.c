@@ -32,8 +32,9 @@ static void add_wgmma_shape(text *r, int rows, bool a_from_smem, bool is_sparse)
 
 static void add_wgmma_shapes(text *r, const geometry *g, bool is_sparse) {
     append(r, "#define EACH_WGMMA_SHAPE(apply)");
-    for (int rows = g->row_step; rows < g->tiling.m + g->row_step; rows += g->row_step)
-        add_wgmma_shape(r, (int)smaller(rows, g->tiling.m), g->a_from_smem, is_sparse);
+    int most = g->is_unswapped ? BLOCK_ROWS : g->tiling.m, step = (int)smaller(g->row_step, most);
+    for (int rows = step; rows < most + step; rows += step)
+        add_wgmma_shape(r, (int)smaller(rows, most), g->a_from_smem, is_sparse);
     append(r, "\n");
 }
 
@@ -91,6 +92,7 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
         {"K_BLOCKS_PER_WARPGROUP", g->k_blocks_per_warpgroup},
         {"THREADS", g->threads},
         {"A_FROM_SMEM", g->a_from_smem},
+        {"UNSWAPPED", g->is_unswapped},
         {"FEEDS_X", g->feeds_x},
         {"USES_WGMMA", g->tiling.path == PATH_WGMMA},
         {"DEFERS_RELEASE", g->defers_release},
@@ -102,8 +104,9 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
         {"RING_AT", g->ring_at},
         {"STAGE_BYTES", g->stage_bytes},
     };
-    static const char *const decoders[] = {"direct", "uniform",      "subnormal",
-                                           "e4m3",   "table_shared", "table_registers"};
+    static const char *const decoders[] = {"direct",       "uniform",      "subnormal",
+                                           "e4m3",         "table_shared", "table_registers",
+                                           "scaled_tables"};
     static const char *const writers[] = {"direct", "tma", "cluster", "partial"};
     const char *const parts[][3] = {
         {"SCHEDULER", "schedule", l->experts ? "experts" : "dense"},
@@ -111,8 +114,11 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
         {"FEEDER", "feed", g->feeds_x ? "rows" : "scales"},
         {"DECODER", "decode", decoders[g->decoder]},
         {"MULTIPLIER", "multiply", g->tiling.path == PATH_WGMMA ? "wgmma" : "mma"},
-        {"SUMMER", "sum", g->scales_sums ? "scaled" : "direct"},
-        {"WRITER", "write", writers[g->writer]},
+        {"SUMMER", "sum",
+         g->is_unswapped  ? "unswapped"
+         : g->scales_sums ? "scaled"
+                          : "direct"},
+        {"WRITER", "write", g->is_unswapped ? "unswapped" : writers[g->writer]},
     };
     text r = start_recipe(t, constants, COUNT_OF(constants), recipe);
     for (int i = 0; i < COUNT_OF(parts); i++)

@@ -3,8 +3,8 @@
 #include "core/problem.h"
 #include "shapes/shapes.h"
 
-/* Each layer gets one M between each two of these, as logarithms. */
-static const float m_edges[] = {-1, 4.3F, 7.3F, 10, 13.3F};
+/* Each layer gets one M between each two of these, as logarithms. Decoding counts for most. */
+static const float m_edges[] = {-1, 1.5F, 4.6F, 7.3F, 10, 13.3F};
 
 /* As logarithms. They keep a product under a millisecond on a GPU. */
 #define GPU_MOST_WEIGHTS 29

@@ -82,12 +82,14 @@ static void read_shipped(void) {
 }
 
 /* The order of the weights is that of how much each difference changes a kernel. */
-static double scheme_distance(const char *scheme, const layout *l) {
+static double scheme_distance(const char *scheme, uint32_t flags, const layout *l) {
     nmm_format format;
     layout fitted;
     if (parse_scheme(scheme, &format) != NMM_OK || format_layout(&format, &fitted) != NMM_OK)
         return INFINITY;
-    return 64 * (!fitted.x_codes != !l->x_codes) +
+    fitted.by_quantize_x = (flags & QUANTIZE_X_FLAGS) != 0;
+    if (fitted.by_quantize_x) fitted.x_codes = (int)x_codes_under(&format, flags);
+    return 64 * (!fitted.x_codes != !l->x_codes) + 16 * (fitted.by_quantize_x != l->by_quantize_x) +
            8 * ((fitted.values >= VALUES_TABLE) != (l->values >= VALUES_TABLE)) +
            2 * abs(fitted.bits - l->bits) + 2 * (fitted.values != l->values) +
            (!fitted.group != !l->group) + 1.5 * (fitted.is_sparse != l->is_sparse) +
@@ -103,7 +105,7 @@ static int processors_for(const tree *t, const nmm_device_info *device) {
 static double distance(const tree *t, const nmm_device_info *device, const problem *p) {
     double scheme = INFINITY;
     for (int i = 0; i < t->scheme_count; i++)
-        scheme = fmin(scheme, scheme_distance(t->schemes[i], &p->layout));
+        scheme = fmin(scheme, scheme_distance(t->schemes[i], t->flags, &p->layout));
     /* On a GPU a gate has configs of its own, and makes most others slower. */
     if ((p->operation.flags ^ t->flags) & NMM_GATED && strcmp(device->device, "cpu") != 0)
         return INFINITY;

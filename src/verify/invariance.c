@@ -39,7 +39,7 @@ nmm_status expect_invariant(test_fixture *f, const trial *t, const product_case 
 }
 
 bool config_serves(nmm_context *device, const trial *t, shape size) {
-    if (!(t->flags & NMM_BATCH_INVARIANT)) return true;
+    if (!(t->flags & (NMM_BATCH_INVARIANT | NMM_GATED))) return true;
     nmm_problem wanted = {.x_dtype = t->x_dtype, .y_dtype = t->y_dtype, .max_m = size.m};
     config_list list;
     /* A problem that is refused is the test's to report. */

@@ -75,7 +75,7 @@ nmm_status expect_same_bits(const char *when, const nmm_array *again, const nmm_
 /* `y` is what the whole product gave, on the host. */
 nmm_status expect_invariant(test_fixture *f, const trial *t, const product_case *c,
                             const ref_product *p, const nmm_array *y, const char *label);
-/* Under NMM_BATCH_INVARIANT, N and K decide which configs there are. */
+/* Under NMM_BATCH_INVARIANT or a gate, N and K decide which configs there are. */
 bool config_serves(nmm_context *device, const trial *t, shape size);
 
 /* Every config for a format and dtypes. */

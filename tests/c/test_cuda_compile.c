@@ -52,6 +52,8 @@ static const example examples[] = {
     {"q6_k", NMM_F16, NMM_F16, NMM_U8, 0, 0},
     {"w4a16-g128-s24", NMM_BF16, NMM_BF16, NMM_BF16, 0, 0},
     {"fp8-s24", NMM_BF16, NMM_BF16, NMM_F32, 0, 0},
+    {"nf4-g64", NMM_BF16, NMM_BF16, NMM_BF16, NMM_QUANTIZE_X_INT8, 0},
+    {"w4a16-g128", NMM_F16, NMM_F16, NMM_F16, NMM_QUANTIZE_X_INT8, 0},
 };
 
 typedef struct batch {

@@ -134,7 +134,7 @@ TEST(fit_learns_waves_and_its_files_agree) {
     assert_c_agrees(t, &shapes);
     assert_has(run(0, "nibblemm fit model.csv --keep 2 --leaves 1"), "kept 2 of 6");
     assert_has(run(0, "head -2 model.csv > first; nibblemm fit model.csv --hold-out first"),
-               "held out: 4 shapes");
+               "held out: 5 shapes");
 }
 
 TEST(fit_takes_another_programs_columns_and_explains_bad_ones) {

@@ -16,6 +16,7 @@
 #define ACC_FRAGMENT_BYTES 16 /* four sums: a thread's share of 16 columns by 8 rows of Y */
 #define WARPGROUP_THREADS 128
 #define MAX_ROLES 8
+#define SCALED_TABLES 1024          /* of 16 bytes, for decode_scaled_tables.cuh */
 #define SCHEDULE_BYTES_PER_EXPERT 8 /* of shared memory, for schedule_experts.cuh */
 #define MOST_UNSORTED_PICKS 256     /* for route_and_gather of moe.cu */
 #define FED_COLS 4                  /* that a thread of feed_rows.cuh copies at once */
@@ -73,6 +74,7 @@ PORTABLE bool in_whole_swizzle_tiles(const view *x) { return (int)x->cols % SWIZ
 #define CODES_FOR_F16_MMA 2  /* e4m3 widened to fp16, in the order that such weights decode to */
 #define CODES_FOR_FOLDING 3  /* of each 16 columns, the pairs of the two octets come by turns */
 #define CODES_AS_F16 4       /* e4m3 widened to fp16, in the order of the columns */
+#define CODES_FOR_HALVES 5   /* each 32 columns, in the order of their nibbles in ORDER_HALVES */
 
 #define MAX_ROW_THREADS 1024
 #define WARP_COLS 256 /* an octet for each lane */

@@ -62,7 +62,7 @@ REQUIRE(IS_FLAG(TABLE_BY_EXPERT) && (!TABLE_BY_EXPERT || VALUES >= VALUES_TABLE)
  *   W_SCALE_IN_EPILOGUE  W has a scale a row, which multiplies the total
  *   W_SCALE_IN_OPERAND   a group's scale multiplies its decoded values, before the MMA
  *   W_SCALE_IN_SUM       a group's scale multiplies the MMA's sum over that group
- *   FOLDS                W is decoded and scaled in fp16, and then rounded to the MMA's 8 bits
+ *   FOLDS                W's values are scaled, and then rounded to the MMA's 8 bits
  *   X_SCALE_IN_EPILOGUE  X is codes with a scale a row, which multiplies the total
  *   X_SCALE_IN_SUM       X is codes with a scale for each block of K, which a feeder brings */
 REQUIRE((MMA_IS_16_BIT || MMA_IS_INTEGER || MMA_DTYPE == DTYPE_E4M3) && IS_FLOAT(Y_DTYPE));
@@ -115,6 +115,7 @@ REQUIRE(CONSUMER_REGISTERS *CONSUMER_THREADS + HELPER_REGISTERS * WARPGROUP_THRE
 /* The MMA.
  *   USES_WGMMA       else mma.sync
  *   A_FROM_SMEM      wgmma reads W's codes from the stage, and nothing decodes them
+ *   UNSWAPPED        X is its A, from registers, and W its B: see sum_unswapped.cuh
  *   DEFERS_RELEASE   a stage is released only once the next one's first MMA batch is under way
  * With wgmma, the operands of its asm statement, whose number depends on the rows:
  *   EACH_WGMMA_SHAPE  applies a macro to each number of rows; the numbers of its accumulators, A
@@ -123,6 +124,8 @@ REQUIRE(CONSUMER_REGISTERS *CONSUMER_THREADS + HELPER_REGISTERS * WARPGROUP_THRE
 REQUIRE(!USES_WGMMA || (ARCH == 90 && MMA_DTYPE != DTYPE_I4));
 REQUIRE(!A_FROM_SMEM || (USES_WGMMA && BITS == 8 && !MMA_IS_16_BIT));
 REQUIRE(!DEFERS_RELEASE || USES_WGMMA);
+REQUIRE(!UNSWAPPED || (USES_WGMMA && X_SCALE_IN_SUM && !A_FROM_SMEM && !DEFERS_RELEASE &&
+                       TILE_M == 64 * WARPGROUPS_N && STAGE_BLOCKS == 1 && !VARIABLE_TILE_N));
 
 /* Shared memory, as cuda/geometry.c lays it out: barriers, table, join, ring, a cluster's inbox,
  * a stack's schedule.
@@ -156,7 +159,7 @@ REQUIRE(!(SCALES_FIRST || SCALES_LAST) || (IS_FLOAT(FROM_DTYPE) && !GATHERS && !
 REQUIRE(IS_FLOAT(FROM_DTYPE) || !(X_CODES || HADAMARD || GATHERS || SCATTERS));
 REQUIRE(!SCATTERS || (IS_FLOAT(TO_DTYPE) && !X_CODES));
 REQUIRE(IS_FLAG(BLOCK_SCALES) && (!BLOCK_SCALES || X_CODES));
-REQUIRE(CODE_FORM >= CODES_PLAIN && CODE_FORM <= CODES_AS_F16);
+REQUIRE(CODE_FORM >= CODES_PLAIN && CODE_FORM <= CODES_FOR_HALVES);
 REQUIRE((HADAMARD & (HADAMARD - 1)) == 0);
 
 #elif defined(MOE_DTYPE) /* ======== moe.cu ======== */

@@ -38,10 +38,3 @@ INLINE void copy_rows(const product_arguments &p, cursor c, tile t, int block, i
         from += ROWS_AT_ONCE * p.x.row_stride;
     }
 }
-
-/* The thread's arrival comes when its copies have landed. */
-INLINE void arrive_after_copies(cursor c) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(
-                     shared_address(full_barrier(c.stage)))
-                 : "memory");
-}

@@ -5,6 +5,7 @@
  *   decode_chunk()         one thread's 8 codes of a row, as CHUNK_REGISTERS of DECODED_DTYPE
  *   VALUE_SHIFT            those are the values times 2^VALUE_SHIFT
  *   W_SCALE_IN_DECODER     optional: and times the group's scale
+ *   DECODES_TO_INT8        optional: they are folded already, and fill two registers
  *   LIFTED_SCALE_EXPONENT  where lifts.cuh lifts scales: the largest that cannot overflow
  */
 #pragma once
@@ -25,6 +26,8 @@ typedef struct chunk_codes {
 #define MANTISSA_BITS (DECODED_DTYPE == DTYPE_F16 ? 10 : 7)
 #define EXPONENT_BIAS (DECODED_DTYPE == DTYPE_F16 ? 15 : 127)
 #define SIGN_BITS 0x80008000U
+#define HALF_SHIFTER                                                                               \
+    0x66006600U /* 1536 in fp16: a sum with it has 512 + an integer as its mantissa */
 
 /* e4m3 scales are only shifted into that dtype, and the table makes up for its larger bias. */
 #define SHIFTS_SCALES (SCALES_ARE_E4M3 && !FOLDS)

@@ -84,7 +84,7 @@ INLINE requested_terms request_terms(const product_arguments &p, tile t, warp_co
     requested_terms r = {};
     if (warp.warpgroup_k > 0) return r;
     if (HAS_OPERAND(ROLE_RESIDUAL)) prefetch_residual(p, t, warp);
-    if (X_SCALE_IN_EPILOGUE) request_x_scales(p, t, 0, r.x_scales);
+    if (X_SCALE_IN_EPILOGUE) request_x_scales(p, t, r.x_scales);
     EACH(strip, STRIPS)
         EACH(row, 2)
             r.columns[strip][row] = request_column(p, t, thread_column(p, t, warp, strip, row));

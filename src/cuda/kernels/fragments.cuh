@@ -12,7 +12,7 @@ typedef uint32_t half_fragments[HALF_STEPS + IS_SPARSE][4];
 #define MMA_STEPS (IS_SPARSE && !SPLITS_MMA ? 2 : 1)
 #define HAS_UPPER_BITS (BITS == 5 || BITS == 6)
 #define ROUNDS_TO_INT8 (FOLDS && MMA_IS_INTEGER)
-#define INT8_SHIFTER 0x66006600U /* 1536 in fp16: a sum with it has its int8 in the low byte */
+#define FOLDS_VALUES (FOLDS && !DECODES_TO_INT8)
 
 INLINE chunk_codes widened(int chunk, uint32_t lower, uint32_t upper) {
     return {{widen_to_bytes(BITS, chunk, 0, lower, upper),
@@ -89,7 +89,7 @@ INLINE uint32_t scale_pair(const block_operands &b, int strip, int group, int ro
         if (!ROUNDS_TO_INT8) return pair;
         factor = power_of_two_pair(0);
     }
-    return ROUNDS_TO_INT8 ? fma_pairs(DTYPE_F16, pair, factor, INT8_SHIFTER)
+    return ROUNDS_TO_INT8 ? fma_pairs(DTYPE_F16, pair, factor, HALF_SHIFTER)
                           : multiply_pairs(DECODED_DTYPE, pair, factor);
 }
 
@@ -121,9 +121,10 @@ INLINE void decode_half(const decoder &d, const block_operands &b, int strip, in
         EACH(row, 2) {
             uint32_t values[CHUNK_REGISTERS];
             decode_chunk(d, codes[chunk][row], values);
-            EACH(i, (W_SCALE_IN_OPERAND && !W_SCALE_IN_DECODER) || FOLDS ? CHUNK_REGISTERS : 0)
+            EACH(i,
+                 (W_SCALE_IN_OPERAND && !W_SCALE_IN_DECODER) || FOLDS_VALUES ? CHUNK_REGISTERS : 0)
                 values[i] = scale_pair(b, strip, group_in(half, chunk, i / 2), row, values[i]);
-            if (FOLDS) narrow_to_bytes(values);
+            if (FOLDS_VALUES) narrow_to_bytes(values);
             EACH(i, HALF_STEPS) {
                 int in_row = chunk * HALF_STEPS + i;
                 a[SPLITS_MMA ? i : in_row / 2][in_row % 2 * 2 + row] = values[i];

@@ -14,6 +14,9 @@
 #ifndef W_SCALE_IN_DECODER
 #define W_SCALE_IN_DECODER 0
 #endif
+#ifndef DECODES_TO_INT8
+#define DECODES_TO_INT8 0
+#endif
 #ifndef LIFTED_SCALE_EXPONENT
 #define LIFTED_SCALE_EXPONENT 0
 #endif

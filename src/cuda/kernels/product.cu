@@ -41,7 +41,7 @@ INLINE void fill_ring(const product_arguments &p, const tensor_map *x_map, bool 
             advance(c, p);
         }
     }
-    if (feeds ? FEEDS_X : LOADER_COPIES) await_own_copies();
+    if (feeds || LOADER_COPIES) await_own_copies();
 }
 
 INLINE void skip_stages(const product_arguments &p, cursor &c, int blocks) {

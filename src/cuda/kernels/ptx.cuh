@@ -131,6 +131,11 @@ INLINE void load_4_matrices(uint32_t *words, uint32_t offset) {
                  : "memory");
 }
 
+INLINE void copy_word(uint32_t to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+                 : "memory");
+}
+
 INLINE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 INLINE void sync_threads(int named_barrier, int threads) {

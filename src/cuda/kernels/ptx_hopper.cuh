@@ -56,7 +56,15 @@ INLINE void await_boxes_read() {
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-/* The inverse of load_4_matrices, with each matrix of 16-bit values transposed. */
+/* The inverse of load_4_matrices. */
+INLINE void store_4_matrices(uint32_t offset, const uint32_t words[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(offset)),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+}
+
+/* With each matrix of 16-bit values transposed. */
 INLINE void store_4_matrices_transposed(uint32_t offset, const uint32_t words[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                      shared_address(offset)),

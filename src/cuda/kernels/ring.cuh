@@ -36,3 +36,10 @@ INLINE void arrive_as_warp(uint32_t barrier) {
     __syncwarp();
     if (ARRIVING_LANES > 1 || lane_id() == 0) barrier_arrive(barrier);
 }
+
+/* The thread's arrival comes when its cp.async copies have landed. */
+INLINE void arrive_after_copies(cursor c) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(
+                     shared_address(full_barrier(c.stage)))
+                 : "memory");
+}

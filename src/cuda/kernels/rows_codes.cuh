@@ -47,14 +47,18 @@ INLINE void store_as_f16(const view &to, int64_t row, int col, uint2 codes) {
     }
 }
 
-/* Neighbouring lanes hold the two octets, and each stores one. */
+/* Neighbouring lanes hold neighbouring octets, and trade codes until each has 8 bytes to store. */
 INLINE void store_for_folding(const view &to, int64_t row, int col, uint2 codes) {
-    bool is_second = col / 8 % 2;
-    uint32_t others = __shfl_xor_sync(ALL_LANES, is_second ? codes.x : codes.y, 1);
-    uint32_t of_first = is_second ? others : codes.x, of_second = is_second ? codes.y : others;
+    EACH(round, CODE_FORM == CODES_FOR_HALVES ? 2 : 1) {
+        if (round == 1) /* the even columns, and the odd ones */
+            codes = {pick_bytes(codes.x, codes.y, 0x6240), pick_bytes(codes.x, codes.y, 0x7351)};
+        bool is_second = col / 8 >> round & 1;
+        uint32_t others = __shfl_xor_sync(ALL_LANES, is_second ? codes.x : codes.y, 1 << round);
+        codes = {is_second ? others : codes.x, is_second ? codes.y : others};
+    }
     if (col >= (int)to.cols) return;
-    *(uint2 *)view_address(&to, row, col) = {pick_bytes(of_first, of_second, 0x5410),
-                                             pick_bytes(of_first, of_second, 0x7632)};
+    *(uint2 *)view_address(&to, row, col) = {pick_bytes(codes.x, codes.y, 0x5410),
+                                             pick_bytes(codes.x, codes.y, 0x7632)};
 }
 
 INLINE void store_plain_codes(const view &to, int64_t row, int col, uint2 codes, bool whole) {
@@ -79,7 +83,8 @@ INLINE void store_plain_codes(const view &to, int64_t row, int col, uint2 codes,
 /* `whole` promises that the rows of `to` are whole, aligned octets. */
 INLINE void store_codes(const view &to, int64_t row, int col, uint2 codes, bool whole = false) {
     if (CODE_FORM == CODES_FOR_INT4_MMA) store_for_int4_mma(to, row, col, codes);
-    else if (CODE_FORM == CODES_FOR_FOLDING) store_for_folding(to, row, col, codes);
+    else if (CODE_FORM == CODES_FOR_FOLDING || CODE_FORM == CODES_FOR_HALVES)
+        store_for_folding(to, row, col, codes);
     else if (col >= (int)to.cols) return;
     else if (TO_DTYPE == DTYPE_F16) store_as_f16(to, row, col, codes);
     else store_plain_codes(to, row, col, codes, whole);

@@ -26,8 +26,8 @@ INLINE void rotate_in_warp(float values[8]) {
                                      : __shfl_xor_sync(ALL_LANES, values[i], distance / 8);
         }
         EACH(i, 8) {
-            bool second = (8 * lane_id() + i) & distance;
-            values[i] = others[i] + (second ? -values[i] : values[i]);
+            bool second = distance < 8 ? i & distance : lane_id() & distance / 8;
+            values[i] = fmaf(values[i], second ? -1.0F : 1.0F, others[i]);
         }
     }
 }

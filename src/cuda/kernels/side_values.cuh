@@ -18,8 +18,12 @@ INLINE uint32_t request_half(const uint8_t *at) {
     return bits;
 }
 
+INLINE const uint8_t *element_at(const side_array &a, uint32_t row, uint32_t col) {
+    return a.data + row * a.row_step + col * a.col_step;
+}
+
 INLINE uint32_t request_element(const side_array &a, uint32_t row, uint32_t col) {
-    return request_float(a.data + row * a.row_step + col * a.col_step, a.dtype);
+    return request_float(element_at(a, row, col), a.dtype);
 }
 
 INLINE float receive_float(uint32_t bits, int dtype) {
@@ -30,10 +34,9 @@ INLINE float receive_float(uint32_t bits, int dtype) {
 /* A warp holds the activation scales of a tile's rows spread over its lanes. */
 #define LANE_SCALES ((TILE_M + 31) / 32)
 
-INLINE void request_x_scales(const product_arguments &p, tile t, int col,
-                             uint32_t bits[LANE_SCALES]) {
+INLINE void request_x_scales(const product_arguments &p, tile t, uint32_t bits[LANE_SCALES]) {
     EACH(i, LANE_SCALES) {
         bits[i] = request_element(p.by_role[ROLE_X_SCALES],
-                                  min(t.m + 32 * i + lane_id(), t.end_m - 1), col);
+                                  min(t.m + 32 * i + lane_id(), t.end_m - 1), 0);
     }
 }

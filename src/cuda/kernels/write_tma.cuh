@@ -1,36 +1,6 @@
-/* Writer: a 16-bit tile is transposed into swizzle tiles, one for each block of columns, which TMA
- * stores while the next tile is summed.
- *
- * They need no memory of their own. After a tile's last stage the loader hands out OUTPUT_STAGES
- * empty ones. Consumers fill them and arrive on `written`; the writer's warp stores them, and then
- * releases them on the consumers' behalf. */
+/* Writer: each warpgroup transposes its strips into swizzle tiles, for TMA. */
 #pragma once
-#include "cuda/kernels/ptx_hopper.cuh"
-#include "cuda/kernels/writer.cuh"
-
-#define OUTPUT_BLOCKS (WARPGROUPS_N * OUTPUT_STRIPS)
-#define BLOCKS_THAT_FIT (STAGE_BYTES / SWIZZLE_TILE_BYTES)
-#define OUTPUT_STAGES ((OUTPUT_BLOCKS + BLOCKS_THAT_FIT - 1) / BLOCKS_THAT_FIT)
-#define BLOCKS_AT_ONCE ((OUTPUT_BLOCKS + OUTPUT_STAGES - 1) / OUTPUT_STAGES)
-REQUIRE(Y_BYTES == 2 && TILE_M % 16 == 0 && WARPGROUPS_K == 1 && BLOCKS_THAT_FIT >= 1);
-
-/* Blocks stand in the order in which they are filled, so that the first stage is soon free again.
- */
-INLINE int turn_of(int warpgroup, int strip) { return strip * WARPGROUPS_N + warpgroup; }
-INLINE int block_of_turn(int turn) { return turn % WARPGROUPS_N * STRIPS + turn / WARPGROUPS_N; }
-
-INLINE uint32_t written_barrier(int stage) { return WRITER_BARRIERS_AT + 8 * stage; }
-
-/* TMA stops at the end of Y, but at no row before it. */
-INLINE bool tma_stores(const product_arguments &p, tile t) {
-    return p.y_has_map && (t.end_m == p.m || t.m + TILE_M <= t.end_m);
-}
-
-INLINE void init_writer(const product_arguments &) {
-    init_barriers(WRITER_BARRIERS_AT, CONSUMER_ARRIVALS);
-}
-INLINE void start_writer() {}
-INLINE void stop_writer(bool) {}
+#include "cuda/kernels/output_stages.cuh"
 
 INLINE void fill_swizzle_tile(const product_arguments &p, const epilogue &e, int strip,
                               const total totals[STRIPS][STRIP_SUMS], uint32_t start) {
@@ -50,32 +20,11 @@ INLINE void fill_swizzle_tile(const product_arguments &p, const epilogue &e, int
     }
 }
 
-#define COPIED_AT_ONCE (TILE_M / 16)
-
-/* Where TMA cannot, the warpgroup stores its swizzle tile: each warp a quarter of the rows. */
+/* Each warp takes a quarter of the rows. */
 INLINE void copy_out(const product_arguments &p, const epilogue &e, int strip, uint32_t start) {
-    int lane = lane_id(), row = e.warp.first_row / 16 * (TILE_M / 4), end = row + TILE_M / 4;
-    int n = strip_column(p, e.t, e.warp, strip) - e.warp.first_row + 2 * lane;
-    uint8_t *to = y_address(p, e.t.m + row, n);
     sync_warpgroup(e.warp);
-    if (ROW_STEP < TILE_M) end = min(end, e.t.end_m - e.t.m);
-    KEEP_ROLLED
-    for (; row < end; row += COPIED_AT_ONCE) {
-        uint32_t pairs[COPIED_AT_ONCE];
-        EACH(i, COPIED_AT_ONCE)
-            pairs[i] =
-                ((const uint32_t *)(shared + start + swizzled_offset(row + i, lane / 4)))[lane % 4];
-        EACH(i, COPIED_AT_ONCE) {
-            store_pair(p, to, e.t.m + row + i < e.t.end_m, n, pairs[i]);
-            to += p.y.row_stride * Y_BYTES;
-        }
-    }
-}
-
-INLINE void pass_on_stage(const product_arguments &p, cursor &c) {
-    fence_for_tma();
-    arrive_as_warp(written_barrier(c.stage));
-    advance(c, p);
+    copy_rows_out(p, e.t, e.warp.first_row / 16 * (TILE_M / 4), TILE_M / 4,
+                  strip_column(p, e.t, e.warp, strip) - e.warp.first_row, start);
 }
 
 INLINE void write_tile(const product_arguments &p, const epilogue &e, cursor &c,
@@ -91,29 +40,4 @@ INLINE void write_tile(const product_arguments &p, const epilogue &e, cursor &c,
     }
     pass_on_stage(p, c);
     for (; passed < OUTPUT_STAGES - 1; passed++) await_full(c), pass_on_stage(p, c);
-}
-
-INLINE void serve_writer(const product_arguments &p, const tensor_map *y_map) {
-    if (p.y_has_map) prefetch_map(y_map);
-    uint32_t phases = 0; /* a bit for each stage's `written` */
-    cursor c = {};
-    EACH_TILE(w, p) {
-        tile t = tile_at(p, w);
-        int input_stages = (t.end_block - t.first_block + STAGE_BLOCKS - 1) / STAGE_BLOCKS;
-        c.stage = (c.stage + input_stages) % p.stages;
-        if (t.pauses) continue;
-        EACH(output, OUTPUT_STAGES) {
-            barrier_wait(written_barrier(c.stage), phases >> c.stage & 1);
-            phases ^= 1 << c.stage;
-            EACH(i, BLOCKS_AT_ONCE) {
-                int turn = output * BLOCKS_AT_ONCE + i, block = block_of_turn(turn);
-                if (tma_stores(p, t) && turn < OUTPUT_BLOCKS && block < t.blocks)
-                    store_box(y_map, t.m, row_of_blocks(p, t, block) * BLOCK_ROWS,
-                              stage_offset(c) + i * SWIZZLE_TILE_BYTES);
-            }
-            await_boxes_read();
-            barrier_arrive_many(empty_barrier(c.stage), CONSUMER_ARRIVALS);
-            advance(c, p);
-        }
-    }
 }
