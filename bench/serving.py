@@ -56,6 +56,10 @@ ENGINES: dict[str, dict[str, Any]] = {
     "marlin": {"kernel_config": {"linear_backend": "marlin"}},
     "humming": {"kernel_config": {"linear_backend": "humming"}},
     "nibblemm": {"quantization": "nibblemm"},
+    "nibblemm, int8 X": {
+        "quantization": "nibblemm",
+        "additional_config": {"nibblemm": {"quantize_x": "int8"}},
+    },
 }
 RIVALS = {"w4a16": ["default", "marlin", "humming"], "w8a8": ["default"], "fp8": ["default"]}
 
@@ -193,7 +197,7 @@ def report(times: dict[Any, list[float]], sizes: dict[Any, int]) -> None:
         line(" ".join(key), row, f"{sizes[key] / 1e9:.3f}")
         scheme, engine = key
         rivals = [times[scheme, rival] for rival in RIVALS[scheme] if (scheme, rival) in times]
-        if engine == "nibblemm" and (scheme, "default") in times:
+        if engine.startswith("nibblemm") and (scheme, "default") in times:
             fastest = [min(column) for column in zip(*rivals, strict=True)]
             for name, theirs in (("default", rivals[0]), ("fastest", fastest))[: len(rivals)]:
                 line(
@@ -216,7 +220,8 @@ def main() -> None:
         for scheme in args.schemes:
             write_checkpoint(folder := Path(root, scheme), model, scheme, layers)
             rivals = ["default"] if "num_experts" in model else RIVALS[scheme]
-            for engine in (*rivals, "nibblemm"):
+            ours = ["nibblemm", "nibblemm, int8 X"] if scheme == "w4a16" else ["nibblemm"]
+            for engine in (*rivals, *ours):
                 pipes[scheme, engine] = start_engine(folder, ENGINES[engine])
         for key, pipe in list(pipes.items()):
             try:

@@ -84,8 +84,10 @@ def test_the_diffusion_benchmark_runs_a_smaller_model_that_agrees():
 
 
 def test_the_calibration_benchmark_scales_its_time_to_the_whole_model():
-    ((seconds, whole, _),) = benchmark("calibration_time.py", "--tiny", "--blocks=2")["w4a8"]
-    assert float(whole) == pytest.approx(16 * float(seconds), abs=0.2)
+    ((warm_up, seconds, whole, _),) = benchmark("calibration_time.py", "--tiny", "--blocks=2")[
+        "w4a8"
+    ]
+    assert float(whole) == pytest.approx(float(warm_up) + 16 * float(seconds), abs=0.2)
 
 
 def test_the_host_benchmark_compares_with_a_dense_layer_of_the_same_bias():
