@@ -30,10 +30,13 @@ def empty_experts(layer: Layer) -> Any:
 
 
 def compile_only_for(kernels: Any, rows: int) -> None:
-    """Humming compiles the whole of a table from row counts to configs, which takes minutes."""
+    """Humming compiles the whole of a table from row counts to configs, which takes minutes.
+
+    Each launch also looks up the entry for one row.
+    """
     for name in ("w13_tuning_config", "w2_tuning_config"):
         if table := getattr(kernels, name, None):
-            needed = [entry for entry in table if entry[0] < rows <= entry[1]]
+            needed = [entry for entry in table if entry[0] < 1 or entry[0] < rows <= entry[1]]
             setattr(kernels, f"{name}_str", json.dumps(needed))
 
 
