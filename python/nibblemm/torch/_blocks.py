@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from nibblemm.torch._dense import is_stack
 from nibblemm.torch._lockstep import Arguments, Run
-from nibblemm.torch._samples import copied, elsewhere, home_of, moved
+from nibblemm.torch._samples import copied, elsewhere, home_of, moved, pinned
 
 Watchers = Mapping[str, Callable[..., None]]
 """By the name of a module: what to call with its arguments, just before it runs."""
@@ -74,6 +74,7 @@ class Block:
         self.model, self.name = model, name
         self.device = elsewhere(self.module, device)
         self._home = home_of(self.module) if self.device else None
+        self._waits_on_cpu = self._home == torch.device("cpu")
 
     @property
     def module(self) -> nn.Module:
@@ -97,7 +98,7 @@ class Block:
             if own is not used and isinstance(own, list | dict):
                 own.clear()
                 (own.extend if isinstance(own, list) else own.update)(moved(used, self._home))
-        return moved(output, self._home)
+        return pinned(output, self.device) if self._waits_on_cpu else moved(output, self._home)
 
     def rehearse(self, arguments: Arguments, watchers: Watchers) -> Any:
         args, kwargs = copied(arguments, self.device)

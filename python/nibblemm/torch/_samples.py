@@ -25,6 +25,13 @@ def moved(tree: Any, device: torch.device | None) -> Any:
     return tree if device is None else tree_map_only(Tensor, lambda t: t.to(device), tree)
 
 
+def pinned(tree: Any, device: torch.device | None) -> Any:
+    """On the CPU, in memory that torch reuses, and that a GPU copies many times as fast."""
+    tree = tree_map_only(Tensor, lambda t: t.to("cpu", non_blocking=True), tree)
+    torch.accelerator.synchronize(device)
+    return tree
+
+
 def _is_cache(leaf: Any) -> bool:
     return type(leaf).__name__.endswith("Cache")
 
