@@ -11,7 +11,7 @@
 #include "support/publish.h"
 
 #define DEFAULT_TOLERANCE 0.25 /* percent */
-#define DEFAULT_CONFIGS 24
+#define DEFAULT_CONFIGS 40
 #define DEFAULT_LEAVES 4
 
 /* Whether another tree's device differs in its number of processors alone. */

@@ -28,7 +28,7 @@ static const flag flags[] = {
     {FLAG_HOLD_OUT, "--hold-out", "LIST", "shapes whose N and K the fit must not see; as --shapes"},
     {FLAG_SHARE, "--share", NULL, "one tree for all the schemes"},
     {FLAG_TOLERANCE, "--tolerance", "PERCENT", "of time that pruning may lose (default: 0.25)"},
-    {FLAG_KEEP, "--keep", "COUNT", "the most configs to keep (default: 24)"},
+    {FLAG_KEEP, "--keep", "COUNT", "the most configs to keep (default: 40)"},
     {FLAG_LEAVES, "--leaves", "COUNT", "the most to grow (default: 4)"},
     {FLAG_OUT, "--out", "FOLDER", "where the results go"},
     {FLAG_ALL, "--all", NULL, "every config of every scheme, with every dtype of X"},

@@ -56,7 +56,7 @@ enum { COST_TERMS(TERM_ID) TERMS };
 #define MAX_TREE_SCHEMES 16
 
 /* A config that pruning dropped is chosen only where every kept one costs this many times as much.
- * That is rare, but no two dozen configs cover every way in which tiles just fill a wave. */
+ * That is rare, but no few dozen configs cover every way in which tiles just fill a wave. */
 #define SPARE_HANDICAP 1.2
 
 typedef struct extent {

@@ -102,7 +102,7 @@ TEST(shipped_trees_are_whole_and_small) {
         const tree *t = parsed(shipped_trees[count]);
         int kept = 0;
         for (int i = 0; i < t->entry_count; i++) kept += t->entries[i].kept;
-        assert_in_range(kept, 1, 24);
+        assert_in_range(kept, 1, 40);
     }
     assert_true(count > 0);
 }
@@ -142,6 +142,16 @@ TEST(each_card_and_scheme_gets_the_nearest_tree_of_its_path) {
         }
         nmm_context_destroy(card);
     }
+}
+
+TEST(on_hopper_sparse_schemes_have_trees_of_their_own) {
+    const char *const schemes[] = {"w4a8-s24", "w8a8-s24", "fp8-s24", "w4a16-g128-s24"};
+    nmm_context *card;
+    assert_ok(
+        create_offline_context(&(nmm_context_options){.arch = "sm_90a", .cache_dir = ""}, &card));
+    for (int i = 0; i < COUNT_OF(schemes); i++)
+        assert_has(choice_for(card, schemes[i], (shape){256, 4096, 4096}).reason, schemes[i]);
+    nmm_context_destroy(card);
 }
 
 TEST(each_instruction_set_gets_its_own_tree_or_else_that_of_avx2) {
@@ -208,6 +218,7 @@ int main(int argc, char **argv) {
         RUN(a_tree_has_limits),
         RUN(shipped_trees_are_whole_and_small),
         RUN(each_card_and_scheme_gets_the_nearest_tree_of_its_path),
+        RUN(on_hopper_sparse_schemes_have_trees_of_their_own),
         RUN(each_instruction_set_gets_its_own_tree_or_else_that_of_avx2),
         RUN(estimates_follow_the_bytes_at_small_m_and_the_tensor_cores_at_large),
         RUN(a_cpus_thread_count_changes_no_choice),
