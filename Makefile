@@ -2,6 +2,7 @@
 BUILD ?= build
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+OLDEST_VENV ?= .venv-oldest
 PREFIX ?= /usr/local
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
@@ -20,6 +21,7 @@ pip_install = $(call install_in,$(abspath $(VENV)),$(1))
 # Many tests start a Python, and each would compile torch's sources anew.
 KEEP_BYTECODE := PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX='$(abspath $(VENV))/bytecode'
 WITH_EXTRAS := .[test,lint]
+OLDEST = $(shell sed -nE 's/^ +"(torch|transformers)>=(.*)",/\1==\2/p' pyproject.toml)
 COMPILE := MAKEFLAGS=-s cmake --build $(BUILD) --parallel $(JOBS)
 C_SOURCES = $(shell find include src tests examples python bench -name fixtures -prune -o \
                          \( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \) -print)
@@ -38,8 +40,8 @@ export SKBUILD_BUILD_DIR ?= build-wheel
 endif
 
 .PHONY: all set-up configure run build-tests test test-c test-python test-arm test-sanitizers \
-        test-vllm test-large test-architectures test-compute-sanitizer fuzz lint lint-quick \
-        lint-c lint-python format install clean
+        test-oldest test-vllm test-large test-architectures test-compute-sanitizer fuzz lint \
+        lint-quick lint-c lint-python format install clean
 
 all: configure
 	$(COMPILE) --target nibblemm nibblemm_command example_linear example_layer
@@ -83,6 +85,9 @@ test-compute-sanitizer: all
 test-python: $(VENV)/.package
 	$(IN_VENV) $(KEEP_BYTECODE) NIBBLEMM_BUILD='$(abspath $(BUILD))' pytest tests/python
 
+test-oldest: $(OLDEST_VENV)/.package
+	$(KEEP_BYTECODE) NIBBLEMM_BUILD='$(abspath $(BUILD))' $(OLDEST_VENV)/bin/pytest tests/python
+
 test-architectures: $(VENV)/.package
 	$(IN_VENV) $(KEEP_BYTECODE) pytest tests/python/test_architectures.py --all-architectures
 
@@ -116,7 +121,7 @@ install: all
 	cmake --install $(BUILD) --prefix '$(PREFIX)'
 
 clean:
-	rm -rf $(BUILD) build-wheel $(VENV) $(VLLM_VENV)
+	rm -rf $(BUILD) build-wheel build-wheel-oldest $(VENV) $(OLDEST_VENV) $(VLLM_VENV)
 
 $(VENV)/.made: | set-up
 	$(PYTHON) -m venv $(VENV)
@@ -126,6 +131,12 @@ $(VENV)/.made: | set-up
 $(VENV)/.package: $(VENV)/.made pyproject.toml CMakeLists.txt \
                   $(shell find include src python -type f ! -name '*.pyc') | all
 	$(call pip_install,'$(WITH_EXTRAS)')
+	@touch $@
+
+# It has a build folder of its own, since vLLM's environment may be building the package too.
+$(OLDEST_VENV)/.package: $(VENV)/.package
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	export SKBUILD_BUILD_DIR=build-wheel-oldest; $(call install_in,$(OLDEST_VENV),'.[test]' $(OLDEST))
 	@touch $@
 
 # vLLM pins its own torch, so it gets an environment of its own.

@@ -7,6 +7,7 @@ import pytest
 import torch
 from architectures import diffusers_names, run, tiny_model, transformers_names
 from oracle import dequantized_twin, relative_error
+from packaging.version import Version
 
 import nibblemm as nm
 from nibblemm.torch import Linear, dequantize_model, fuse, load_model, quantize_model, save_model
@@ -17,6 +18,10 @@ SAMPLE = {
     "transformers": "bloom falcon gpt2 jamba llava mamba mask2former mistral_large4_text rwkv "
     "swinv2 t5 wavlm whisper",
     "diffusers": "FluxTransformer2DModel SD3Transformer2DModel WanTransformer3DModel",
+}
+NOT_IN_OLD_TRANSFORMERS = {
+    "mask2former": "its dense model reads unset memory once it is reloaded",
+    "mistral_large4_text": "it lacks this model",
 }
 
 
@@ -81,7 +86,9 @@ def check_in_float16(kind, folder, inputs, exact):
 
 @torch.no_grad()
 def test_an_architecture(library, name, tmp_path, record_property):
-    pytest.importorskip(library)
+    version = pytest.importorskip(library).__version__
+    if name in NOT_IN_OLD_TRANSFORMERS and Version(version) < Version("5.27"):
+        pytest.skip(f"transformers {version}: {NOT_IN_OLD_TRANSFORMERS[name]}")
     config = pytest.importorskip(f"nibblemm.torch.{library}").NibblemmConfig(SCHEME)
     try:
         dense, inputs = tiny_model(library, name)

@@ -1,6 +1,7 @@
 """transformers' mixtures of experts, quantized in place."""
 
 import copy
+import inspect
 import pickle
 import weakref
 
@@ -103,8 +104,12 @@ def test_experts_of_the_registry_with_their_own_functions(has_gate, has_norm, no
     from transformers.integrations.moe import use_experts_implementation
 
     flags = {"is_concatenated": False, "is_transposed": True, "has_bias": True}
+    if has_norm:
+        flags["has_post_expert_norm"] = True
+    if not flags.keys() <= inspect.signature(use_experts_implementation).parameters.keys():
+        pytest.skip("this transformers has no norm after the experts")
 
-    @use_experts_implementation(has_gate=has_gate, has_post_expert_norm=has_norm, **flags)
+    @use_experts_implementation(has_gate=has_gate, **flags)
     class Own(torch.nn.Module):
         def __init__(self, config):
             super().__init__()
@@ -124,8 +129,10 @@ def test_experts_of_the_registry_with_their_own_functions(has_gate, has_norm, no
     dense._is_expert_parallel = True  # so that it skips the id 3
     model = copy.deepcopy(dense)
     assert len(quantize_model(model, SCHEME).quantized) == 2
-    inputs = torch.randn(3, 32), torch.tensor([[0, 2], [1, 1], [3, 2]]), torch.rand(3, 2)
-    assert relative_error(model(*inputs), dequantized_twin(dense, model)(*inputs)) < 1e-5
+    x, ids, weights = torch.randn(3, 32), torch.tensor([[0, 2], [1, 1], [3, 2]]), torch.rand(3, 2)
+    # transformers 5.17 skips it only by its weight.
+    wanted = dequantized_twin(dense, model)(x, ids, weights * (ids < 3))
+    assert relative_error(model(x, ids, weights), wanted) < 1e-5
 
 
 def test_llama_4s_experts_still_take_a_run_of_rows_each(no_dequantizing):

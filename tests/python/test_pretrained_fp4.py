@@ -85,7 +85,8 @@ def test_gpt_oss_gives_what_transformers_decodes(tmp_path):
     write_state(tmp_path, dense, state, config)
     options = {"quantization_config": Mxfp4Config(dequantize=True), "dtype": torch.float32}
     model = from_pretrained(tmp_path)
-    assert_same_model(model, AutoModelForCausalLM.from_pretrained(tmp_path, **options), 2)
+    twin = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    assert_same_model(model, twin.float(), 2)  # transformers 5.17 leaves the stacks in bf16
     gate_up, saved = stacks_of(model)[f"{EXPERTS}.gate_up_proj"], f"{EXPERTS}.gate_up_proj"
     assert torch.equal(gate_up.scales()[:, 96:], state[f"{saved}_scales"][:, 1::2])
     tensors = {member: state[f"{saved}_{member}"][2, ::2] for member in ("blocks", "scales")}

@@ -47,8 +47,10 @@ def _saved_rows(model: Any, place: str) -> dict[str, Tensor]:
     key = key_at(model, place)
     module, name = holder_of(model, key)
     shape = (shape_at(model, key) or ())[:-1]
-    saved = revert_weight_conversion(model, {key: torch.arange(math.prod(shape)).view(*shape, 1)})
-    are_layers = all(k.endswith(".weight") and rows.shape[1:] == (1,) for k, rows in saved.items())
+    # Two columns, since transformers 5.17 squeezes every axis of one as it splits a stack.
+    numbers = torch.arange(math.prod(shape)).view(*shape, 1).expand(*shape, 2)
+    saved = revert_weight_conversion(model, {key: numbers})
+    are_layers = all(k.endswith(".weight") and rows.shape[1:] == (2,) for k, rows in saved.items())
     if is_conv1d(module) or layout_of(module, name) != PLAIN or not are_layers:
         raise ValueError("compressed-tensors holds only weights that are saved as [N, K]")
     return {name.removesuffix(".weight"): rows[:, 0] for name, rows in saved.items()}
