@@ -65,6 +65,17 @@ def seed():
 
 
 @pytest.fixture
+def batch_invariant(monkeypatch):
+    """vLLM would leave its own ops in place of torch's, and a CPU interprets them very slowly."""
+    from vllm.model_executor.determinism import batch_invariant as mode
+
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    yield
+    mode._batch_invariant_LIB._destroy()
+    mode._batch_invariant_MODE = False
+
+
+@pytest.fixture
 def log():
     """A list of the plug-in's lines. The first engine of a process would remove a handler."""
 

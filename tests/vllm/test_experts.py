@@ -140,8 +140,7 @@ def test_compiled_code_with_a_shared_expert(tmp_path):
 
 
 @long
-def test_batch_invariance(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+def test_batch_invariance(tmp_path, batch_invariant):
     write(tmp_path, checkpoints.compressed_w4a16(), mixture("Qwen3Moe", moe_intermediate_size=4096))
     with serving(tmp_path, enable_prefix_caching=False) as llm:
         layer = layer_of(llm, FIRST)

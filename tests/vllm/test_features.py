@@ -60,9 +60,8 @@ def test_offloading_says_that_it_leaves_our_layers(tmp_path, log):
     assert log[0] == "--cpu-offload-gb moves none of nibblemm's layers off the GPU"
 
 
-def test_batch_invariance(tmp_path, monkeypatch):
+def test_batch_invariance(tmp_path, batch_invariant):
     """Of our layers. On a CPU, vLLM's others make no such promise."""
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     quantize_model(model := llama(intermediate_size=4096), "w4a16-g128")
     model.save_pretrained(tmp_path)
     with serving(tmp_path, enable_prefix_caching=False) as llm:

@@ -40,8 +40,7 @@ def test_only_batches_with_enough_rows_round_x(tmp_path, log, how):
 
 
 @pytest.mark.long
-def test_under_batch_invariance_every_batch_rounds_x(tmp_path, monkeypatch, log):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+def test_under_batch_invariance_every_batch_rounds_x(tmp_path, batch_invariant, log):
     checkpoints.write(tmp_path, checkpoints.bitsandbytes())
     quantize_inputs(model := from_pretrained(tmp_path, dtype="float32"), min_rows=0)
     with serving(tmp_path, **options(quantize_x="int8")) as llm:
