@@ -15,8 +15,8 @@ from nibblemm.torch import Linear, dequantize_model, fuse, load_model, quantize_
 SCHEME = "w8a16-g32"
 # Most of these read a layer's weight themselves, tie layers, or rename tensors as they load.
 SAMPLE = {
-    "transformers": "bloom falcon gpt2 jamba llava mamba mask2former mistral_large4_text rwkv "
-    "swinv2 t5 wavlm whisper",
+    "transformers": "bloom falcon gpt2 jamba llava mamba mask2former mistral_large4_text "
+    "neomme rwkv swinv2 t5 wavlm whisper",
     "diffusers": "FluxTransformer2DModel SD3Transformer2DModel WanTransformer3DModel",
 }
 NOT_IN_OLD_TRANSFORMERS = {

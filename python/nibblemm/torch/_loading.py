@@ -14,11 +14,11 @@ from nibblemm.torch._choice import choose_layers
 from nibblemm.torch._dense import holder_of, is_stack, key_at, layout_of, module_at, quantized_shape
 from nibblemm.torch._description import METHOD
 from nibblemm.torch._holder import holds_quantized
-from nibblemm.torch._parameter import parameter_of
+from nibblemm.torch._parameter import format_of, parameter_of
 from nibblemm.torch._replace import put_weight
 from nibblemm.torch._routers import let_routers_load
 from nibblemm.torch._stacks import quantize_for
-from nibblemm.torch._state import state_of, weight_from
+from nibblemm.torch._state import differ, state_of, weight_from
 
 _PLAIN_VERSION = version_for([])
 
@@ -141,6 +141,23 @@ def check_arrived(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if isinstance(module, Arriving):
             raise ValueError(f"the checkpoint lacks {name}.{min(module.awaited)}")
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    is_alike = first.dtype == second.dtype and first.device == second.device
+    are_quantized = format_of(first) is not None and format_of(second) is not None
+    return is_alike and are_quantized and not differ(first._storage, second._storage)
+
+
+def tie_equal_weights(model: nn.Module, ties: Mapping[str, str]) -> dict[str, str]:
+    """A file holds a tied weight under each of its names. Returns those of `ties` that now hold."""
+    made = {}
+    for key, source in ties.items():
+        wanted = getattr(*holder_of(model, source))
+        if _are_equal(getattr(*holder_of(model, key)), wanted):
+            setattr(*holder_of(model, key), wanted)
+            made[key] = source
+    return made
 
 
 def refuse_disk(device_map: Any) -> None:

@@ -123,7 +123,7 @@ def _take_storage(
     return storage_of(entry, getattr(entry, "dtype", bias.dtype), layout)
 
 
-def _differ(first: Storage, second: Storage) -> bool:
+def differ(first: Storage, second: Storage) -> bool:
     keys = {storage.format and storage.format.key for storage in (first, second)}
     return len(keys) > 1 or not torch.equal(first.values, second.values.to(first.values))
 
@@ -141,7 +141,7 @@ def load_weight(
     stored = _take_storage(layer, name, state, prefix, None if assign else held.device)
     is_ours = isinstance(held, WeightTensor)
     # A tied layer has loaded other values, which these must not overwrite.
-    must_untie = is_ours and vars(held).get("_load") is load and _differ(held._storage, stored)
+    must_untie = is_ours and vars(held).get("_load") is load and differ(held._storage, stored)
     if is_ours and not stored.format:
         stored = held._storage.made_dense(stored.values)
     is_ready = isinstance(entry, QuantizedTensor) and entry._storage.layout == stored.layout

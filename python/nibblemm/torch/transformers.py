@@ -80,6 +80,7 @@ class _Quantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         self.chosen: dict[str, str] = {}
         self.stacks: list[str] = []
+        self.untied: dict[str, str] = {}
         self.device_map: Any = None
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
@@ -114,11 +115,13 @@ class _Quantizer(HfQuantizer):
                     model, act, torch.empty(width, dtype=model.config.dtype, device="meta")
                 )
         # Each quantized weight is in the file, whatever the config ties it to.
-        model.all_tied_weights_keys = {
-            key: source
+        ties = dict(model.all_tied_weights_keys)
+        self.untied = {
+            key: ties.pop(key)
             for key, source in model.all_tied_weights_keys.items()
-            if not (_is_awaited(model, key) or _is_awaited(model, source))
+            if _is_awaited(model, key) or _is_awaited(model, source)
         }
+        model.all_tied_weights_keys = ties
 
     def update_weight_conversions(self, weight_conversions: list[Any], *rest: Any) -> list[Any]:
         """A stack's label goes to the `weight` of its stand-in, and its members go unconverted.
@@ -154,6 +157,7 @@ class _Quantizer(HfQuantizer):
         _loading.check_arrived(model)
         check_scales_arrived(model)
         forget_added_steps(model)
+        model.all_tied_weights_keys |= _loading.tie_equal_weights(model, self.untied)
         return model
 
 
