@@ -84,9 +84,8 @@ def test_the_diffusion_benchmark_runs_a_smaller_model_that_agrees():
 
 
 def test_the_calibration_benchmark_scales_its_time_to_the_whole_model():
-    ((warm_up, seconds, whole, _),) = benchmark("calibration_time.py", "--tiny", "--blocks=2")[
-        "w4a8"
-    ]
+    rows = benchmark("calibration_time.py", "--tiny", "--blocks=2")
+    ((warm_up, seconds, whole, _),) = rows["w4a8"]
     assert float(whole) == pytest.approx(float(warm_up) + 16 * float(seconds), abs=0.2)
 
 

@@ -74,7 +74,6 @@ class Block:
         self.model, self.name = model, name
         self.device = elsewhere(self.module, device)
         self._home = home_of(self.module) if self.device else None
-        self._waits_on_cpu = self._home == torch.device("cpu")
 
     @property
     def module(self) -> nn.Module:
@@ -98,7 +97,9 @@ class Block:
             if own is not used and isinstance(own, list | dict):
                 own.clear()
                 (own.extend if isinstance(own, list) else own.update)(moved(used, self._home))
-        return pinned(output, self.device) if self._waits_on_cpu else moved(output, self._home)
+        if self._home == torch.device("cpu"):
+            return pinned(output, self.device)
+        return moved(output, self._home)
 
     def rehearse(self, arguments: Arguments, watchers: Watchers) -> Any:
         args, kwargs = copied(arguments, self.device)

@@ -115,13 +115,9 @@ class _Quantizer(HfQuantizer):
                     model, act, torch.empty(width, dtype=model.config.dtype, device="meta")
                 )
         # Each quantized weight is in the file, whatever the config ties it to.
-        ties = dict(model.all_tied_weights_keys)
-        self.untied = {
-            key: ties.pop(key)
-            for key, source in model.all_tied_weights_keys.items()
-            if _is_awaited(model, key) or _is_awaited(model, source)
-        }
-        model.all_tied_weights_keys = ties
+        ties = model.all_tied_weights_keys.items()
+        self.untied = dict(tie for tie in ties if any(_is_awaited(model, key) for key in tie))
+        model.all_tied_weights_keys = dict(tie for tie in ties if tie[0] not in self.untied)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *rest: Any) -> list[Any]:
         """A stack's label goes to the `weight` of its stand-in, and its members go unconverted.
