@@ -137,13 +137,14 @@ def qwen35(width=64):
 def test_an_architecture_that_transformers_converts(tmp_path):
     metadata, tensors = qwen35()
     # transformers 5.17, which makes the twin, decodes no Q4_0.
-    tensors = {name: stored(decoded(*tensor), "Q8_0") for name, tensor in tensors.items()}
-    write(tmp_path / "m.gguf", "qwen35", metadata, tensors)
+    exact = {name: stored(decoded(*tensor), "F32") for name, tensor in tensors.items()}
+    write(tmp_path / "m.gguf", "qwen35", metadata, exact)
     options = {"gguf_file": "m.gguf", "dtype": torch.float32}
     twin = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, quantization_config=transformers.GgufConfig(dequantize=True), **options
     )
-    assert_twins(model := from_pretrained(tmp_path, **options), twin)
+    write(tmp_path / "q.gguf", "qwen35", metadata, tensors)
+    assert_twins(model := from_pretrained(tmp_path, **options | {"gguf_file": "q.gguf"}), twin)
     assert model.model.layers[0].linear_attn.out_proj.weight.perm() is not None
     with pytest.raises(ValueError, match=r"blk\.0\..*: it has more rows than the metadata says"):
         from_pretrained(
