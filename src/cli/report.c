@@ -33,7 +33,7 @@ void fill_defaults(settings *s, const nmm_context *device) {
         s->scheme_count = COUNT_OF(schemes);
     }
     if (s->experts) add_stack_sample(&s->shapes, s->sample, s->seed, is_gpu(device), s->experts);
-    else add_sample(&s->shapes, s->sample, s->seed, is_gpu(device));
+    else add_sample(&s->shapes, s->sample, s->seed, is_gpu(device), plan_flags(s) & NMM_GATED);
     if (!s->shapes.count)
         for (int64_t m = 1; m <= 256; m *= 16) add_shape(&s->shapes, (shape){m, 4096, 4096});
     for (shape *size = s->shapes.items; size < s->shapes.items + s->shapes.count; size++)

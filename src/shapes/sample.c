@@ -12,6 +12,9 @@ static const float m_edges[] = {-1, 1.5F, 4.6F, 7.3F, 10, 13.3F};
 #define CPU_MOST_WEIGHTS 24
 #define CPU_MOST_WORK 30
 
+/* A gated layer of a real model has halves of whole blocks. */
+#define GATE_COLS (2L * BLOCK_ROWS)
+
 /* Models favour sizes with few significant bits, so half the sizes have three at most. */
 static int64_t random_size(generator *g, float low, float high) {
     float exponent = random_between(g, low, high);
@@ -19,11 +22,12 @@ static int64_t random_size(generator *g, float low, float high) {
     return exponent < 6 ? 32 : llround(exp2((double)exponent) / (double)step) * step;
 }
 
-void add_sample(shape_list *list, int count, int seed, bool for_gpu) {
+void add_sample(shape_list *list, int count, int seed, bool for_gpu, bool for_gate) {
     generator g = {(uint64_t)seed};
     for (int wanted = list->count + count; list->count < wanted;) {
         bool narrow = !random_below(&g, 16);
         shape size = {.n = narrow ? random_size(&g, 5, 8) : random_size(&g, 8, 16)};
+        if (for_gate) size.n = round_up(size.n, GATE_COLS);
         size.k = random_size(&g, 8, 14.9F);
         double weights = log2((double)(size.n * size.k));
         if (weights > (for_gpu ? GPU_MOST_WEIGHTS : CPU_MOST_WEIGHTS)) continue;
@@ -44,7 +48,7 @@ void add_stack_sample(shape_list *list, int count, int seed, bool for_gpu, int m
     generator g = {(uint64_t)seed};
     for (int wanted = list->count + count; list->count < wanted;) {
         shape size = {.experts = larger(most_experts >> random_below(&g, 6), 1)};
-        size.n = round_up(random_size(&g, 8, 14.9F), 2L * BLOCK_ROWS); /* as a gate likes it */
+        size.n = round_up(random_size(&g, 8, 14.9F), GATE_COLS);
         size.k = random_size(&g, 8, 13.9F);
         double weights = log2((double)(size.n * size.k)), experts = log2((double)size.experts);
         if (weights + experts > 2 + (for_gpu ? GPU_MOST_WEIGHTS : CPU_MOST_WEIGHTS)) continue;

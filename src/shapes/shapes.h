@@ -25,7 +25,7 @@ nmm_status load_shapes(const char *name, shape_list *list);
 #define MAX_SAMPLE 20000
 /* Shapes spread evenly in the logarithms of M, N and K. A shorter sample is the start of a longer
  * one. Those for a CPU are smaller. */
-void add_sample(shape_list *list, int count, int seed, bool for_gpu);
+void add_sample(shape_list *list, int count, int seed, bool for_gpu, bool for_gate);
 /* The same for stacks of up to `most_experts`. */
 void add_stack_sample(shape_list *list, int count, int seed, bool for_gpu, int most_experts);
 

@@ -116,7 +116,7 @@ static void assert_c_agrees(const tree *t, const shape_list *shapes) {
 
 TEST(fit_learns_waves_and_its_files_agree) {
     shape_list shapes = {0};
-    add_sample(&shapes, 240, 0, true);
+    add_sample(&shapes, 240, 0, true, false);
     write_model_sweep(&shapes);
     const char *output = run(0, "nibblemm fit model.csv --out .");
     assert_has(output, "of 6 configs");
