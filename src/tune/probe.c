@@ -12,6 +12,8 @@
 /* Several times the rounding of bf16, and far below what a lost block of K would cost. */
 #define TOLERANCE (1.0F / 32)
 #define CHECKED_OUTPUTS 16384
+/* Under quantize_x a CPU rounds any finer table, and the expected product must not be rounded. */
+#define TABLE_STEPS 32
 
 static nmm_status new_rows(probe *made, nmm_dtype dtype, int64_t rows, int64_t cols, nmm_array *a) {
     int bits = dtype_bits((int)dtype);
@@ -45,6 +47,8 @@ static nmm_status make_trailer(probe *made, generator *g, const nmm_plain *shape
     if (table->dtype) {
         TRY(new_rows(made, NMM_F32, table->rows, table->cols, &w->table));
         fill_floats(g, &w->table, -1, 1);
+        for (float *v = w->table.data, *end = v + table->rows * w->table.row_stride; v < end; v++)
+            *v = rintf(*v * TABLE_STEPS) / TABLE_STEPS;
     }
     if (!shapes->perm.dtype) return NMM_OK;
     TRY(new_rows(made, NMM_I32, 1, shapes->perm.cols, &w->perm));
@@ -141,10 +145,34 @@ static nmm_status multiply(probe *made, nmm_context *host, nmm_weight weight, nm
     return nmm_linear(host, &call, &(nmm_plan_options){.flags = flags, .effort = NMM_ESTIMATE});
 }
 
+static probe_output expected_output(const probe *made, const problem *p, int row, int col) {
+    const float *sums = made->product[row];
+    float sum = sums[col], up = sums[(col + p->y_cols) % PROBE_W_ROWS];
+    float apart = made->tolerance * (made->typical + fabsf(sum));
+    float up_apart = made->tolerance * (made->typical + fabsf(up));
+    int flags = (int)(p->operation.flags & GATE_FLAGS);
+    gate_terms terms = gate_terms_of(&(operands){0});
+    probe_output y = {gate_value(flags, terms, sum, up), apart};
+    for (int corner = 0; flags && corner < 4; corner++) {
+        float other = gate_value(flags, terms, corner & 1 ? sum + apart : sum - apart,
+                                 corner & 2 ? up + up_apart : up - up_apart);
+        y.slack = fmaxf(y.slack, fabsf(other - y.value));
+    }
+    view residual = view_of(&made->by_role[NMM_RESIDUAL]);
+    if (residual.data && col < residual.cols) y.value += view_float(&residual, row, col);
+    return y;
+}
+
+/* NormalFloat's kernels read its table from the weight, so they run a `lut` scheme's as well. */
+static nmm_format with_own_table(nmm_format format) {
+    if (format.family >= NMM_NF2 && format.family <= NMM_NF4) format.family += NMM_LUT2 - NMM_NF2;
+    return format;
+}
+
 static nmm_status probe_make(probe *made, const problem *p) {
     probe_free(made);
     generator g = {0};
-    nmm_format format = p->format;
+    nmm_format format = with_own_table(p->format);
     format.n = PROBE_W_ROWS;
     format.experts = 0; /* a stack repeats this one */
     layout l;
@@ -174,34 +202,19 @@ static nmm_status probe_make(probe *made, const problem *p) {
     made->tolerance = TOLERANCE * (operation_has(p->operation, NMM_QUANTIZE_X_FP8)      ? 5.0F
                                    : operation_has(p->operation, NMM_FAST_ACCUMULATION) ? 2.0F
                                                                                         : 1.0F);
+    for (int i = 0; i < PROBE_X_ROWS; i++)
+        for (int j = 0; j < PROBE_W_ROWS; j++) made->outputs[i][j] = expected_output(made, p, i, j);
     return status;
 }
 
-/* Y[row, col], and how far it may stray. */
-static float expected_output(const probe *made, int64_t row, int64_t col, float *slack) {
-    const problem *p = &made->problem;
-    const float *sums = made->product[row % PROBE_X_ROWS];
-    float sum = sums[col % PROBE_W_ROWS], up = sums[(col + p->y_cols) % PROBE_W_ROWS];
-    float apart = made->tolerance * (made->typical + fabsf(sum));
-    float up_apart = made->tolerance * (made->typical + fabsf(up));
-    int flags = (int)(p->operation.flags & GATE_FLAGS);
-    gate_terms terms = gate_terms_of(&(operands){0});
-    float value = gate_value(flags, terms, sum, up);
-    *slack = apart;
-    for (int corner = 0; flags && corner < 4; corner++) {
-        float other = gate_value(flags, terms, corner & 1 ? sum + apart : sum - apart,
-                                 corner & 2 ? up + up_apart : up - up_apart);
-        *slack = fmaxf(*slack, fabsf(other - value));
-    }
-    view residual = view_of(&made->by_role[NMM_RESIDUAL]);
-    return residual.data ? value + view_float(&residual, row % PROBE_X_ROWS, col) : value;
-}
-
 static bool agrees(const referee *self, const view *got) {
+    const probe *made = self->knowledge;
     for (int i = 0; i < self->row_count; i++) {
+        const probe_output *outputs = made->outputs[self->rows[i] % PROBE_X_ROWS];
         for (int64_t col = 0; col < got->cols; col++) {
-            float value = view_float(got, i, col), slack;
-            float right = expected_output(self->knowledge, self->rows[i], col, &slack);
+            float value = view_float(got, i, col);
+            float right = outputs[col % PROBE_W_ROWS].value,
+                  slack = outputs[col % PROBE_W_ROWS].slack;
             bool may_overflow = fabsf(right) + slack > largest_in_dtype(got->dtype);
             if (fabsf(value - right) <= slack || (may_overflow && isinf(value))) continue;
             set_error("y[%" PRId64 ", %" PRId64 "] is %g; it must be %g", self->rows[i], col, value,
@@ -227,7 +240,8 @@ problem probed_problem(const problem *p) {
 nmm_status probe_load(probe *made, timing_fixture *t, const problem *p) {
     if (!problems_equal(&made->problem, p)) {
         TRY(probe_make(made, p));
-        TRY(load_packed_weight(&t->buffers, &p->format, &made->weight));
+        nmm_format format = with_own_table(p->format);
+        TRY(load_packed_weight(&t->buffers, &format, &made->weight));
         made->problem = *p;
     }
     /* Evenly spaced rows, from the last. */

@@ -10,6 +10,10 @@
 #define PROBE_X_ROWS 7
 #define PROBE_W_ROWS 61
 
+typedef struct probe_output {
+    float value, slack; /* by which it may stray */
+} probe_output;
+
 typedef struct probe {
     scratch memory;
     problem problem; /* whose weight the fixture holds */
@@ -18,6 +22,7 @@ typedef struct probe {
     nmm_array by_role[ROLES]; /* those that the problem needs, with all their columns */
     float product[PROBE_X_ROWS][PROBE_W_ROWS];
     float tolerance, typical; /* an output may stray by tolerance * (typical + its magnitude) */
+    probe_output outputs[PROBE_X_ROWS][PROBE_W_ROWS]; /* Y repeats these */
 } probe;
 
 /* What is measured in a problem's place. The same configs apply to both. */

@@ -323,6 +323,18 @@ TEST(each_kind_of_scheme_is_tuned_by_the_real_clock) {
 
 #define SCRIPTED(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
+/* At these, a GPU's rounding and a CPU's rounding of the table would add up past the tolerance. */
+TEST(a_table_under_int8_x_is_tuned_too) {
+    script.table.time_batches = script.real->time_batches;
+    for (int64_t k = 768; k <= 4608; k *= 6) {
+        nmm_problem wanted = {format_of("nf4-g64", 320, k), NMM_I8, NMM_BF16, .max_m = 77};
+        nmm_plan_options options = {.flags = NMM_QUANTIZE_X_INT8, .tuning_seconds = 0.1};
+        nmm_plan_info info;
+        assert_ok(nmm_tune(device, &wanted, &options, NULL, &info));
+        assert_has(info.reason, "measured");
+    }
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         SCRIPTED(a_winner_replaces_the_plan_in_use),
@@ -338,7 +350,8 @@ int main(int argc, char **argv) {
         SCRIPTED(a_faulty_cache_fails_no_call),
         SCRIPTED(threads_measure_a_problem_once),
         SCRIPTED(the_environment_sets_the_default_effort),
-        SCRIPTED(each_kind_of_scheme_is_tuned_by_the_real_clock)};
+        SCRIPTED(each_kind_of_scheme_is_tuned_by_the_real_clock),
+        SCRIPTED(a_table_under_int8_x_is_tuned_too)};
     open_test_device(argc, argv);
     return finish_tests(cmocka_run_group_tests(tests, NULL, NULL));
 }
