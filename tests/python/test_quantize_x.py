@@ -129,6 +129,18 @@ def layers(device):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("fast", [False, True])
+def test_fp8_inputs_may_accumulate_fast(device, fast):
+    if device.type == "cuda" and not has_fp8_cores(device):
+        pytest.skip("needs fp8 tensor cores")
+    model, x = layers(device), torch.randn(6, K, device=device)
+    quantize_inputs(model, "fp8", min_rows=6, fast_accumulation=fast)
+    w, bias = model[0].weight, model[0].bias
+    assert torch.equal(model[0](x), nm.linear(x, w, bias, quantize_x="fp8", fast_accumulation=fast))
+    assert torch.equal(model[0](x[:5]), nm.linear(x[:5], w, bias))
+
+
+@torch.no_grad()
 def test_only_calls_with_enough_rows_change(device):
     model = layers(device)
     state, layer, x = (

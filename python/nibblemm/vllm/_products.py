@@ -18,11 +18,6 @@ from nibblemm._weight import Weight
 from nibblemm.vllm._options import ProductOptions
 
 
-def _is_fast(fmt: Format) -> bool:
-    """vLLM's own kernels for this scheme keep their sums in the tensor core, too."""
-    return fmt.scheme in ("fp8", "fp8-s24")
-
-
 def _has_plain_row_codes(fmt: Format) -> bool:
     """Whether a row of X is only divided by its largest value, and rounded to 8 bits."""
     has_more = fmt.hadamard or fmt.scheme == "fp8-b128" or fmt.members.keys() & set(OF_X)
@@ -44,8 +39,14 @@ def quantize_x_of(formats: Iterable[Format], options: ProductOptions) -> str | N
     return options.quantize_x if all(takes(fmt, flags) for fmt in formats) else None
 
 
+def _is_fast(formats: Sequence[Format], options: ProductOptions) -> bool:
+    """vLLM's own kernels keep sums of fp8 with no scales along K in the tensor core, too."""
+    is_fp8 = all(fmt.scheme in ("fp8", "fp8-s24") for fmt in formats)
+    return is_fp8 or quantize_x_of(formats, options) == "fp8"
+
+
 def flags_of(formats: Sequence[Format], options: ProductOptions) -> int:
-    flags = product_flags(all(map(_is_fast, formats)), False, options.batch_invariant)
+    flags = product_flags(_is_fast(formats, options), False, options.batch_invariant)
     return flags | quantize_x_flags(quantize_x_of(formats, options), options.min_rows)
 
 
@@ -65,7 +66,7 @@ def _ways(
     formats: Sequence[Format], max_rows: int, options: ProductOptions
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each set of `prepare`'s options that `flags_of` can stand for, with its most rows."""
-    fast = all(map(_is_fast, formats))
+    fast = _is_fast(formats, options)
     shared = {"fast_accumulation": fast, "batch_invariant": options.batch_invariant}
     if quantize_x := quantize_x_of(formats, options):
         yield max_rows, shared | {"quantize_x": quantize_x}
