@@ -28,6 +28,8 @@ wgmma-copies     sm_90 w4a8           wgmma-m80-*-k1           1
 wgmma-tall       sm_90 w4a8           wgmma-m256-*             2
 mma-experts      sm_90 lut4-g64       mma-m8-n128-*-k2         1 --experts 7 --gated --shape 20x256x2880
 wgmma-experts    sm_90 mxfp4          wgmma-m128-n256-*-k1*    1 --experts 5 --gated --silu --shape 400x384x2880
+wgmma-straddles  sm_90 q4_k           wgmma-m256-*             1 --experts 3 --overlap --gated --silu --shape 600x384x512
+wgmma-residual   sm_90 w4a8           wgmma-m128-n256-*        1 --residual --dtype bf16 --shape 130x264x256 --shape 128x256x128
 wgmma-scaled     sm_90 fp8-b128       wgmma-m1??-*-k1          2'
 kinds=$any_card
 if "$command" info | grep -q sm_90a; then kinds+=$hopper; fi

@@ -63,13 +63,16 @@ bool takes_operand(const problem *p, int role);
 /* The flags of the features that bring an operand. */
 uint32_t operand_flags(void);
 
+/* A mixture writes `ends` just before its first product, and never reads a row that no expert has,
+ * so those need no zeros. */
+typedef enum product_place { ON_ITS_OWN, FIRST_OF_MIXTURE, SECOND_OF_MIXTURE } product_place;
+
 /* The checked operands of one product, with at least one row. */
 typedef struct operands {
     const uint8_t *weight;
     view x, y;
-    view by_role[ROLES];    /* with no data where it is absent */
-    bool knows_routing;     /* `ends` is older than the kernel before this product */
-    bool leaves_rest;       /* rows that no expert has are never read, and so need no zeros */
+    view by_role[ROLES]; /* with no data where it is absent */
+    product_place place;
     const gate_terms *gate; /* NULL, except in a mixture of experts */
     uint8_t *workspace;
     void *stream;

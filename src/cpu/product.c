@@ -189,7 +189,7 @@ nmm_status cpu_launch(nmm_context *context, const kernel *k, const operands *o) 
         TRY(multiply_rows(context, k, &own, done, end));
         done = end;
     }
-    for (; done < o->y.rows && !o->leaves_rest; done++)
+    for (; done < o->y.rows && o->place == ON_ITS_OWN; done++)
         memset(view_address(&o->y, done, 0), 0, (size_t)(o->y.cols * dtype_bits(o->y.dtype) / 8));
     return NMM_OK;
 }

@@ -164,7 +164,7 @@ static double estimate_cycles(const target *t, const problem *p, const geometry 
     int64_t tiles = typical_tiles(p, g) * g->split_k;
     int64_t waves = ceil_div(tiles, t->sms);
     /* A warpgroup that scales its sums waits for each block, unless another fills the time. */
-    if (s->path == PATH_WGMMA && g->scales_sums)
+    if (s->path == PATH_WGMMA && scales_sums(g))
         block = fmax(block, 590.0 / (double)(s->warpgroups_k * smaller(waves, s->ctas)));
     double tile = block * (double)ceil_div(l->col_blocks, g->split_k) + 4.0 * s->m * g->tile_blocks;
     /* A launch, and the sums' way to memory and back. */

@@ -23,9 +23,11 @@ int mma_dtype_of(const target *t, const problem *p) {
     return codes == DTYPE_I4 && t->arch < 90 && p->x_dtype != NMM_I8 ? DTYPE_I4 : DTYPE_I8;
 }
 
+/* Integers of 4 bits are faster by way of fp16. */
 bool has_scaled_tables(const layout *l) {
-    return l->by_quantize_x && l->x_codes == DTYPE_I8 && l->bits <= 4 && !l->has_zeros &&
-           !l->has_offsets && l->block_groups <= BLOCK_CHUNKS;
+    return l->by_quantize_x && l->x_codes == DTYPE_I8 &&
+           (l->values == VALUES_TABLE || l->bits < 4) && !l->has_zeros &&
+           l->block_groups <= BLOCK_CHUNKS;
 }
 
 static decoder_part decoder_for(const layout *l, int mma_dtype, bool register_table) {
@@ -38,7 +40,7 @@ static decoder_part decoder_for(const layout *l, int mma_dtype, bool register_ta
     return register_table ? DECODE_TABLE_REGISTERS : DECODE_TABLE_SHARED;
 }
 
-static bool scales_sums(const problem *p, const geometry *g) {
+static bool wants_scaled_sums(const problem *p, const geometry *g) {
     const layout *l = &p->layout;
     if (l->x_codes)
         return (l->group && !l->by_quantize_x) ||
@@ -63,7 +65,7 @@ static bool feeds_scales(const layout *l) { return l->x_group != 0; }
 static bool shortens_tiles(const problem *p, const geometry *g) {
     const tiling *s = &g->tiling;
     return p->layout.experts && s->path == PATH_WGMMA && s->m >= 64 && s->ctas == 1 &&
-           s->warpgroups_n == 2 && s->warpgroups_k == 1 && !g->scales_sums && g->split_k == 1;
+           s->warpgroups_n == 2 && s->warpgroups_k == 1 && !scales_sums(g) && g->split_k == 1;
 }
 
 /* Each warpgroup then takes 64 rows. Nothing promises that wgmma rounds alike both ways round. */
@@ -75,10 +77,11 @@ static bool unswaps(const problem *p, const geometry *g) {
 static int registers_needed(const problem *p, const geometry *g) {
     const tiling *s = &g->tiling;
     const layout *l = &p->layout;
-    if (g->is_unswapped) return s->strips * s->m / 2 + UNSWAPPED_REGISTERS + WORKING_REGISTERS;
-    int at_once = g->scales_sums && s->strips * s->m > 64 ? 1 : s->strips;
+    if (g->summer == SUM_UNSWAPPED)
+        return s->strips * s->m / 2 + UNSWAPPED_REGISTERS + WORKING_REGISTERS;
+    int at_once = scales_sums(g) && s->strips * s->m > 64 ? 1 : s->strips;
     int sums =
-        (s->strips * (g->chain_turns > 1 ? 2 : 1) + (g->scales_sums ? at_once : 0)) * s->m / 2;
+        (s->strips * (g->chain_turns > 1 ? 2 : 1) + (scales_sums(g) ? at_once : 0)) * s->m / 2;
     int block_fragments = 2 * dtype_bits(g->mma_dtype);
     int fragments = at_once * (s->path == PATH_WGMMA ? block_fragments : block_fragments / 2);
     /* For a large tile, the assembler loads and decodes far ahead of mma.sync. Weights that it
@@ -87,7 +90,7 @@ static int registers_needed(const problem *p, const geometry *g) {
     int decoding = g->a_from_smem ? 0 : fragments + DECODER_REGISTERS;
     int side_values =
         s->strips * (l->has_row_scales ? 4 : 2) + (l->x_codes ? (int)ceil_div(s->m, 32) : 0);
-    if (g->scales_sums && !l->by_quantize_x)
+    if (scales_sums(g) && !l->by_quantize_x)
         side_values += at_once > 1 ? 4 * (l->block_groups / 2) : 0;
     else side_values += s->strips * l->block_groups * (1 + l->has_offsets);
     if (l->is_sparse && g->a_from_smem) decoding += 2 * s->strips; /* the places */
@@ -117,7 +120,7 @@ static bool fit_threads(const problem *p, geometry *g) {
         needed = registers_needed(p, g);
     bool feeds = feeds_scales(&p->layout), loads_much = !feeds && (s->m > 32 || s->ctas == 1);
     int helpers = s->path == PATH_AMPERE ? (loads_much ? WARPGROUP_THREADS : 64)
-                                         : (g->writer == WRITE_TMA ? 64 : 32);
+                                         : (writes_by_tma(g) ? 64 : 32);
     g->threads = consumers + helpers + (feeds ? 32 : 0);
     if (!has_room_for_threads(g)) return false;
     int warpgroups = s->warpgroups_n * s->warpgroups_k, own = registers_for(g->threads, s->ctas);
@@ -166,24 +169,43 @@ static bool fit_shared_memory(const target *t, const layout *l, int k_blocks_per
     return g->stages >= FEWEST_STAGES + (s->path == PATH_WGMMA);
 }
 
-static bool defers_release(const geometry *g) {
+static bool defers_release(const problem *p, const geometry *g) {
     /* It spares each block a fence behind its scales. */
-    if (g->scales_sums) return g->scales_groups_in_sums && !g->is_unswapped;
-    /* Two warpgroups with large tiles cover each other's waits, and so free their stages sooner. */
-    return g->a_from_smem || g->tiling.strips * g->tiling.m <= 128;
+    if (scales_sums(g)) return g->scales_groups_in_sums && g->summer != SUM_UNSWAPPED;
+    if (g->a_from_smem || g->tiling.strips * g->tiling.m <= 128) return true;
+    /* Two warpgroups with large tiles cover each other's waits, and so free their stages sooner.
+     * They cannot if decoding takes most of that time. */
+    bool decodes_long = p->layout.by_quantize_x || g->decoder == DECODE_TABLE_REGISTERS;
+    return decodes_long && !shortens_tiles(p, g);
+}
+
+/* Where other instructions already delay the MMAs, those of the loop itself count too. Only these
+ * tiles have the registers for it. */
+static bool gains_by_unrolling(const problem *p, const geometry *g) {
+    const tiling *s = &g->tiling;
+    if (s->path != PATH_WGMMA || s->warpgroups_n != 2 || p->layout.is_sparse) return false;
+    if (p->layout.by_quantize_x) return s->m == 256 && !shortens_tiles(p, g);
+    return scales_sums(g) && s->m == 128;
 }
 
 /* A wide, short tile takes many small copies for little work, which two blocks a stage halve. */
 static bool gains_by_long_stages(const layout *l, const geometry *g) {
     return g->writer == WRITE_TMA && g->tiling.m == 64 && g->tile_blocks > 2 && l->bits <= 4 &&
-           !g->scales_sums && g->chain_turns == 1;
+           !scales_sums(g) && g->chain_turns == 1;
 }
 
-/* A gate needs both its columns in one thread, which two strips bring if the halves of W are whole
- * blocks. */
-static bool gates_apart(const problem *p, const tiling *s, int split_k) {
-    return operation_has(p->operation, NMM_GATED) &&
-           (s->strips != 2 || p->y_cols % BLOCK_ROWS || (s->path == PATH_AMPERE && split_k > 1));
+/* Whether the tile's one strip may straddle a block of gates and that of their partners. */
+static bool can_straddle(const problem *p, const geometry *g) {
+    const tiling *s = &g->tiling;
+    return writer_for(p, g) == WRITE_TMA && s->warpgroups_n == 2 && s->m >= 128 && s->m % 32 == 0 &&
+           p->layout.bits < 8 && !p->layout.is_sparse;
+}
+
+/* A gate needs both its columns in one thread, so the halves of W must be whole blocks. */
+static bool gates_apart(const problem *p, const geometry *g) {
+    const tiling *s = &g->tiling;
+    bool pairs = s->strips == 2 ? s->path != PATH_AMPERE || g->split_k == 1 : can_straddle(p, g);
+    return operation_has(p->operation, NMM_GATED) && (!pairs || p->y_cols % BLOCK_ROWS);
 }
 
 problem problem_of_kernel(const problem *whole, const geometry *g) {
@@ -192,30 +214,32 @@ problem problem_of_kernel(const problem *whole, const geometry *g) {
 
 bool fit_geometry(const target *t, const problem *whole, tiling shape, int split_k,
                   bool register_table, geometry *g) {
-    *g = (geometry){.tiling = shape,
-                    .split_k = split_k,
-                    .mma_dtype = mma_dtype_of(t, whole),
-                    .gates_apart = gates_apart(whole, &shape, split_k)};
+    *g = (geometry){.tiling = shape, .split_k = split_k, .mma_dtype = mma_dtype_of(t, whole)};
+    g->gates_apart = gates_apart(whole, g);
     const problem own = problem_of_kernel(whole, g), *p = &own;
-    g->pairs_strips = operation_has(p->operation, NMM_GATED);
+    bool is_gated = operation_has(p->operation, NMM_GATED),
+         straddles = is_gated && shape.strips == 1;
+    g->pairs_strips = is_gated && !straddles;
     sum_order order =
         has_fixed_order(p) ? fixed_order(t, &p->layout) : (sum_order){split_k, shape.warpgroups_k};
     g->range_turns = order.ranges / split_k;
     g->chain_turns = order.chains / shape.warpgroups_k;
     g->decoder = decoder_for(&p->layout, g->mma_dtype, register_table);
     g->writer = writer_for(p, g);
-    g->scales_sums = scales_sums(p, g);
+    g->summer = wants_scaled_sums(p, g) ? SUM_SCALED : SUM_DIRECT;
     /* With floating-point X that is a choice, and it takes more registers. */
-    if (!p->layout.x_codes && !fit_threads(p, g)) g->scales_sums = false;
-    g->scales_groups_in_sums = g->scales_sums && p->layout.group && !p->layout.by_quantize_x;
-    g->is_unswapped = unswaps(p, g);
+    if (!p->layout.x_codes && !fit_threads(p, g)) g->summer = SUM_DIRECT;
+    g->scales_groups_in_sums = scales_sums(g) && p->layout.group && !p->layout.by_quantize_x;
+    if (unswaps(p, g)) g->summer = SUM_UNSWAPPED, g->writer = WRITE_UNSWAPPED;
     g->a_from_smem = shape.path == PATH_WGMMA && g->decoder == DECODE_DIRECT &&
-                     p->layout.bits == 8 && !g->is_unswapped;
+                     p->layout.bits == 8 && g->summer != SUM_UNSWAPPED;
     /* A lone warpgroup cannot scale its sums behind another's MMAs, so two stay together. */
-    g->variable_tile_n = shape.warpgroups_n > (g->scales_groups_in_sums ? 2 : 1) && split_k == 1;
+    g->variable_tile_n =
+        shape.warpgroups_n > (g->scales_groups_in_sums ? 2 : 1) && split_k == 1 && !straddles;
     g->row_step = shortens_tiles(p, g) ? (int)round_up(larger(shape.m / 4, 32), 16) : shape.m;
     g->tile_blocks = shape.warpgroups_n * shape.strips;
-    g->defers_release = shape.path == PATH_WGMMA && defers_release(g);
+    g->defers_release = shape.path == PATH_WGMMA && defers_release(p, g);
+    g->unrolled_stages = gains_by_unrolling(p, g) ? 2 : 1;
     if (!fit_threads(p, g)) return false;
     /* A warpgroup takes whole swizzle tiles. */
     if (g->mma_dtype == DTYPE_I4) return fit_shared_memory(t, &p->layout, 2, g);

@@ -30,7 +30,15 @@ typedef enum decoder_part {
     DECODE_SCALED_TABLES
 } decoder_part;
 
-typedef enum writer_part { WRITE_DIRECT, WRITE_TMA, WRITE_CLUSTER, WRITE_PARTIAL } writer_part;
+typedef enum summer_part { SUM_DIRECT, SUM_SCALED, SUM_UNSWAPPED } summer_part;
+
+typedef enum writer_part {
+    WRITE_DIRECT,
+    WRITE_TMA,
+    WRITE_UNSWAPPED,
+    WRITE_CLUSTER,
+    WRITE_PARTIAL
+} writer_part;
 
 typedef struct geometry {
     tiling tiling;
@@ -38,15 +46,14 @@ typedef struct geometry {
     int range_turns, chain_turns; /* see invariance.h; 1 where there are none */
     int mma_dtype;
     decoder_part decoder;
+    summer_part summer;
     writer_part writer;
-    bool scales_sums;           /* which go through sum_scaled.cuh */
-    bool scales_groups_in_sums; /* with the scales of W's groups */
-    bool is_unswapped;          /* see kernels/sum_unswapped.cuh */
+    bool scales_groups_in_sums; /* the summer applies the scales of W's groups */
     bool a_from_smem, defers_release;
     bool variable_tile_n; /* a tile may leave out its last warpgroups */
     bool pairs_strips;    /* a gate's and its partner's, which the epilogue multiplies */
     bool gates_apart;     /* a second kernel does that, on sums in the workspace */
-    int row_step, k_blocks_per_warpgroup, threads;
+    int row_step, k_blocks_per_warpgroup, unrolled_stages, threads;
     int consumer_registers,
         helper_registers; /* once the helpers have lent theirs; 0 if they don't */
     int tile_blocks, stage_blocks, stage_swizzle_tiles, owned_acc_fragments;
@@ -54,6 +61,12 @@ typedef struct geometry {
         stages;   /* of shared memory */
     bool feeds_x; /* see fit_row_feeder() */
 } geometry;
+
+static inline bool scales_sums(const geometry *g) { return g->summer != SUM_DIRECT; }
+
+static inline bool writes_by_tma(const geometry *g) {
+    return g->writer == WRITE_TMA || g->writer == WRITE_UNSWAPPED;
+}
 
 /* The type that X has when it is multiplied. */
 int mma_dtype_of(const target *t, const problem *p);

@@ -32,7 +32,8 @@ static void add_wgmma_shape(text *r, int rows, bool a_from_smem, bool is_sparse)
 
 static void add_wgmma_shapes(text *r, const geometry *g, bool is_sparse) {
     append(r, "#define EACH_WGMMA_SHAPE(apply)");
-    int most = g->is_unswapped ? BLOCK_ROWS : g->tiling.m, step = (int)smaller(g->row_step, most);
+    int most = g->summer == SUM_UNSWAPPED ? BLOCK_ROWS : g->tiling.m,
+        step = (int)smaller(g->row_step, most);
     for (int rows = step; rows < most + step; rows += step)
         add_wgmma_shape(r, (int)smaller(rows, most), g->a_from_smem, is_sparse);
     append(r, "\n");
@@ -92,10 +93,11 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
         {"K_BLOCKS_PER_WARPGROUP", g->k_blocks_per_warpgroup},
         {"THREADS", g->threads},
         {"A_FROM_SMEM", g->a_from_smem},
-        {"UNSWAPPED", g->is_unswapped},
+        {"UNSWAPPED", g->summer == SUM_UNSWAPPED},
         {"FEEDS_X", g->feeds_x},
         {"USES_WGMMA", g->tiling.path == PATH_WGMMA},
         {"DEFERS_RELEASE", g->defers_release},
+        {"UNROLLED_STAGES", g->unrolled_stages},
         {"CONSUMER_REGISTERS", g->consumer_registers},
         {"HELPER_REGISTERS", g->helper_registers},
         {"TABLE_AT", BARRIER_BYTES},
@@ -107,18 +109,16 @@ void product_recipe(const target *t, const problem *whole, const geometry *g,
     static const char *const decoders[] = {"direct",       "uniform",      "subnormal",
                                            "e4m3",         "table_shared", "table_registers",
                                            "scaled_tables"};
-    static const char *const writers[] = {"direct", "tma", "cluster", "partial"};
+    static const char *const summers[] = {"direct", "scaled", "unswapped"};
+    static const char *const writers[] = {"direct", "tma", "unswapped", "cluster", "partial"};
     const char *const parts[][3] = {
         {"SCHEDULER", "schedule", l->experts ? "experts" : "dense"},
         {"LOADER", "load", g->tiling.path == PATH_AMPERE ? "async" : "tma"},
         {"FEEDER", "feed", g->feeds_x ? "rows" : "scales"},
         {"DECODER", "decode", decoders[g->decoder]},
         {"MULTIPLIER", "multiply", g->tiling.path == PATH_WGMMA ? "wgmma" : "mma"},
-        {"SUMMER", "sum",
-         g->is_unswapped  ? "unswapped"
-         : g->scales_sums ? "scaled"
-                          : "direct"},
-        {"WRITER", "write", g->is_unswapped ? "unswapped" : writers[g->writer]},
+        {"SUMMER", "sum", summers[g->summer]},
+        {"WRITER", "write", writers[g->writer]},
     };
     text r = start_recipe(t, constants, COUNT_OF(constants), recipe);
     for (int i = 0; i < COUNT_OF(parts); i++)

@@ -176,9 +176,8 @@ nmm_status run_linear(nmm_context *context, const nmm_call *call, const nmm_plan
     TRY(find_entry(context, call, &all, &e));
     const nmm_plan *plan = (call->workspace ? fitting_entry(e, call, all.config) : e)->plan;
     TRY(check_call(context, &plan->problem, call, &o));
-    o.leaves_rest = part != NULL;
     o.gate = part ? part->gate : NULL;
-    o.knows_routing = part && !part->gate;
+    if (part) o.place = part->gate ? FIRST_OF_MIXTURE : SECOND_OF_MIXTURE;
     const backend *b = context->backend;
     const kernel *k = plan->step[0].kernel;
     size_t needed = b->workspace_bytes(k, o.x.rows);

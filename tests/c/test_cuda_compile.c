@@ -54,6 +54,8 @@ static const example examples[] = {
     {"fp8-s24", NMM_BF16, NMM_BF16, NMM_F32, 0, 0},
     {"nf4-g64", NMM_BF16, NMM_BF16, NMM_BF16, NMM_QUANTIZE_X_INT8, 0},
     {"w4a16-g128", NMM_F16, NMM_F16, NMM_F16, NMM_QUANTIZE_X_INT8, 0},
+    {"w4a16-g128", NMM_BF16, NMM_BF16, NMM_BF16, NMM_QUANTIZE_X_INT8 | NMM_SILU | NMM_GATED, 0},
+    {"fp8-b128", NMM_E4M3, NMM_BF16, NMM_F32, NMM_WITH_RESIDUAL, 0},
 };
 
 typedef struct batch {

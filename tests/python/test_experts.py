@@ -222,6 +222,25 @@ def test_it_compiles_with_no_break_and_one_graph_serves_any_routing(device):
             assert torch.equal(y, layer(x, ids))
 
 
+def test_an_overlapped_product_sees_the_ends_that_the_kernel_before_it_writes(gpu):
+    stack, rows = stacks(gpu)[0], routed(gpu, tokens=300)[0]
+    # A slow product that lets the next one start at once. Its Y is its bias, bit for bit.
+    zeros = torch.zeros(E, 1 << 18, dtype=rows.dtype, device=gpu)
+    slow, ends = nm.quantize(zeros, "w4a16-g128"), torch.zeros(E, dtype=torch.int32, device=gpu)
+
+    def both():
+        copied = nm.linear(zeros[0], slow, ends.view(torch.float32), out_dtype=torch.float32)
+        return nm.grouped_linear(rows, stack, copied.view(torch.int32), overlap=True)
+
+    both()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = both()
+    for values in ([9, 9, 200, 290, 300], [9, 9, 200, 290, 300], [0, 70, 71, 71, 280], [300] * E):
+        ends.copy_(torch.tensor(values))
+        graph.replay()
+        assert torch.equal(y, nm.grouped_linear(rows, stack, ends, overlap=True))
+
+
 def test_a_mixture_under_vmap_has_its_gradient(device):
     pair, (x, ids, weights) = stacks(device), routed(device)
 

@@ -27,6 +27,15 @@ def test_it_is_added_in_fp32_before_the_one_rounding(device, scheme, dtype, lead
     assert torch.equal(y, (wide + residual).to(x.dtype))
 
 
+@pytest.mark.parametrize("scheme", ["w4a8", "fp8-b128"])
+def test_tall_tiles_add_the_same_however_it_lies(gpu, scheme):
+    w = make_weight(scheme, 328, K, gpu)
+    x, residual = (torch.randn(300, size, device=gpu).half() for size in (K, 328))
+    for config in nm.configs(w, len(x), x.dtype):
+        by_tma = nm.linear(x, w, config=config, residual=residual)
+        assert torch.equal(by_tma, nm.linear(x, w, config=config, residual=residual.float()))
+
+
 def test_any_strides_and_codes_and_numpy(device):
     w = make_weight("w4a8", N, K, device)
     x, residual = operands(device, (6,), torch.float32)

@@ -25,6 +25,12 @@ typedef struct __attribute__((aligned(64))) tensor_map {
     uint64_t opaque[16];
 } tensor_map;
 
+/* TMA takes several times as long over a row that lies outside X as over one that it loads. So a
+ * last tile that lacks many has a box of its own height, for one swizzle tile. */
+typedef struct input_maps {
+    tensor_map of_tiles, of_short_tile;
+} input_maps;
+
 /* Floating-point values whose dtype is known only at run time. */
 typedef struct side_array {
     const uint8_t *data;
@@ -40,6 +46,11 @@ typedef struct weight_pointers {
     const float *table;
 } weight_pointers;
 
+/* What a stack's `ends` hold before the previous kernel has ended. */
+#define ENDS_STALE 0
+#define ENDS_LIKELY 1 /* the right values, unless that kernel writes them */
+#define ENDS_FINAL 2
+
 typedef struct product_arguments {
     tile_order order;
     weight_pointers weight;
@@ -51,8 +62,10 @@ typedef struct product_arguments {
     view y;
     uint32_t *partial_sums; /* for write_partial.cuh or turns.cuh */
     int m, n;
+    int short_m;                   /* the first row of a tile that `of_short_tile` loads; else M */
     int owned_acc_fragments;       /* how many of a thread's each CTA of a cluster adds up */
     int y_has_map;                 /* Y is aligned well enough for TMA */
+    int residual_has_map;          /* so is the residual, which has Y's dtype */
     int y_takes_pairs;             /* a 16-bit Y is aligned to 4 bytes, and its columns are even */
     side_array by_role[MAX_ROLES]; /* see ROLE_NAMES in contract.cuh */
     gate_terms gate;
@@ -60,7 +73,7 @@ typedef struct product_arguments {
     routing routing;
     divisor tiles_across; /* N */
     int schedule_at;      /* in shared memory */
-    int knows_routing;    /* before the previous kernel ends */
+    int early_ends;       /* one of ENDS_* */
     int zeroes_rest;      /* the rows of Y that no expert has */
 } product_arguments;
 

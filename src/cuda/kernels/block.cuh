@@ -2,16 +2,24 @@
 #pragma once
 #include "cuda/kernels/lifts.cuh"
 
-/* Where a thread reads, in every block. */
+/* Where a thread reads the MMA's A: in every block of W or, if UNSWAPPED, in the stage's X. */
 typedef struct lane_places {
     uint32_t cell; /* that it names to ldmatrix */
     uint32_t row;  /* the first of its two */
 } lane_places;
 
+/* If UNSWAPPED: the first of the warp's rows of X in the tile. */
+INLINE int warp_first_m() { return threadIdx.x / 32 * 16; }
+
 INLINE lane_places places_of(warp_coord warp) {
-    int lane = lane_id();
-    return {kept((warp.first_row + lane % 16) * CELL_BYTES + lane / 16 * CELL_STRIDE),
-            kept(warp.first_row + lane / 4)};
+    int lane = lane_id(), row = lane / 8 % 2;
+    if (UNSWAPPED) {
+        return {kept(swizzled_offset(warp_first_m() + lane % 16, lane / 16)),
+                kept(warp_first_m() + lane / 4)};
+    }
+    uint32_t block = blocks_to_row(0, row) * STAGE_BLOCKS * BLOCK_BYTES;
+    uint32_t cell = (warp.first_row + lane % 8 + rows_to_row(row)) * CELL_BYTES;
+    return {kept(block + cell + lane / 16 * CELL_STRIDE), kept(warp.first_row + lane / 4)};
 }
 
 /* One block of K, as a consumer warp finds it in a stage. */
@@ -27,8 +35,9 @@ typedef struct block_operands {
     uint32_t centres[STRIPS][BLOCK_CHUNKS]; /* with offsets: the middle code's weight, likewise */
 } block_operands;
 
-INLINE uint32_t strip_block(const block_operands &b, int strip) {
-    return b.weights + strip * STAGE_BLOCKS * BLOCK_BYTES;
+/* The block that holds the thread's row `row` of a strip. */
+INLINE uint32_t strip_block(const block_operands &b, int strip, int row = 0) {
+    return b.weights + blocks_to_row(strip, row) * STAGE_BLOCKS * BLOCK_BYTES;
 }
 
 INLINE int group_of(int chunk, int half_chunk = 0) {
@@ -37,21 +46,22 @@ INLINE int group_of(int chunk, int half_chunk = 0) {
 
 /* Where the block keeps the scale and the zero of a group of the thread's row `row`, 0 or 1. */
 INLINE int thread_slot(const block_operands &b, int group, int row) {
-    return W_SCALE_ROWS > 1 ? 0 : slot_in_block(W_SCALE_DTYPE, group, b.lane.row + 8 * row);
+    return W_SCALE_ROWS > 1 ? 0
+                            : slot_in_block(W_SCALE_DTYPE, group, b.lane.row + rows_to_row(row));
 }
 
-INLINE const uint8_t *block_scales(const block_operands &b, int strip) {
-    return shared + strip_block(b, strip) + SCALES_IN_BLOCK;
+INLINE const uint8_t *block_scales(const block_operands &b, int strip, int row) {
+    return shared + strip_block(b, strip, row) + SCALES_IN_BLOCK;
 }
 
 INLINE float super_scale(const block_operands &b, int strip, int index, int row) {
-    return load_float(shared + strip_block(b, strip) + SUPERS_IN_BLOCK, DTYPE_F16,
-                      slot_in_block(DTYPE_F16, index, b.lane.row + 8 * row));
+    return load_float(shared + strip_block(b, strip, row) + SUPERS_IN_BLOCK, DTYPE_F16,
+                      slot_in_block(DTYPE_F16, index, b.lane.row + rows_to_row(row)));
 }
 
 /* A group's scale or, with `index` 1, its offset. */
 INLINE float block_scale(const block_operands &b, int strip, int group, int row, int index = 0) {
-    const uint8_t *from = block_scales(b, strip) + index * (ZEROS_IN_BLOCK - SCALES_IN_BLOCK);
+    const uint8_t *from = block_scales(b, strip, row) + index * (ZEROS_IN_BLOCK - SCALES_IN_BLOCK);
     float stored = load_scale(from, W_SCALE_DTYPE, thread_slot(b, group, row));
     return SUPER_SCALES ? stored * super_scale(b, strip, index, row) : stored;
 }
@@ -60,7 +70,8 @@ INLINE float block_scale(const block_operands &b, int strip, int group, int row,
 INLINE uint32_t byte_scales_of_rows(const block_operands &b, int strip, int group) {
     uint32_t fours[2];
     EACH(row, 2)
-        fours[row] = *(const uint32_t *)(block_scales(b, strip) + thread_slot(b, group & -4, row));
+        fours[row] =
+            *(const uint32_t *)(block_scales(b, strip, row) + thread_slot(b, group & -4, row));
     uint32_t twos = pick_bytes(fours[0], fours[1], group & 2 ? 0x7632 : 0x5410);
     int place = SCALES_ARE_E4M3 ? MANTISSA_BITS - 3 : 7;
     uint32_t pair =
@@ -77,9 +88,11 @@ INLINE uint32_t narrow_scales(const float scales[2], uint32_t lifts) {
 INLINE uint32_t scales_of_rows(const block_operands &b, int strip, int group, uint32_t lifts) {
     uint32_t pair;
     if (W_SCALE_DTYPE == DECODED_DTYPE && !COMPUTES_SCALES) {
-        const uint16_t *scales = (const uint16_t *)block_scales(b, strip);
-        pair =
-            pick_bytes(scales[thread_slot(b, group, 0)], scales[thread_slot(b, group, 1)], 0x5410);
+        uint32_t scales[2];
+        EACH(row, 2)
+            scales[row] =
+                ((const uint16_t *)block_scales(b, strip, row))[thread_slot(b, group, row)];
+        pair = pick_bytes(scales[0], scales[1], 0x5410);
     } else if (W_SCALE_DTYPE == DTYPE_E8M0 || SHIFTS_SCALES) {
         pair = byte_scales_of_rows(b, strip, group);
         if (!SCALES_TO_F16) return pair;

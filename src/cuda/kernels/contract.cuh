@@ -76,7 +76,8 @@ REQUIRE(!FOLDS || (X_SCALE_IN_EPILOGUE && !W_SCALE_IN_SUM && HALF_STEPS == 2 && 
 /* sum_scaled.cuh multiplies X's scales by one of W's, for all of a warp's adjacent strips. */
 REQUIRE(!X_SCALE_IN_SUM || (W_SCALE_IN_SUM && STRIPS * BLOCK_ROWS <= W_SCALE_ROWS));
 REQUIRE(!IS_SPARSE || (!FOLDS && MMA_DTYPE != DTYPE_I4));
-REQUIRE(!IS_GATED || STRIPS == 2);
+REQUIRE(!IS_GATED || STRIPS <= 2);
+REQUIRE(!STRADDLES || (WARPGROUPS_N == 2 && !VARIABLE_TILE_N && !IS_SPARSE && !A_FROM_SMEM));
 
 /* The operands beside X, W and Y, from core/operands.h.
  *   ROLE_NAMES     their names in order, such as ROLE_BIAS, which tile.cuh makes an enum of
@@ -117,13 +118,14 @@ REQUIRE(CONSUMER_REGISTERS *CONSUMER_THREADS + HELPER_REGISTERS * WARPGROUP_THRE
  *   A_FROM_SMEM      wgmma reads W's codes from the stage, and nothing decodes them
  *   UNSWAPPED        X is its A, from registers, and W its B: see sum_unswapped.cuh
  *   DEFERS_RELEASE   a stage is released only once the next one's first MMA batch is under way
+ *   UNROLLED_STAGES  that one turn of the main loop takes
  * With wgmma, the operands of its asm statement, whose number depends on the rows:
  *   EACH_WGMMA_SHAPE  applies a macro to each number of rows; the numbers of its accumulators, A
  *                     and B, with any places and selector; that of the flag that keeps the
  * accumulators' values; and SUM() of each */
 REQUIRE(!USES_WGMMA || (ARCH == 90 && MMA_DTYPE != DTYPE_I4));
 REQUIRE(!A_FROM_SMEM || (USES_WGMMA && BITS == 8 && !MMA_IS_16_BIT));
-REQUIRE(!DEFERS_RELEASE || USES_WGMMA);
+REQUIRE((!DEFERS_RELEASE || USES_WGMMA) && UNROLLED_STAGES >= 1);
 REQUIRE(!UNSWAPPED || (USES_WGMMA && X_SCALE_IN_SUM && !A_FROM_SMEM && !DEFERS_RELEASE &&
                        TILE_M == 64 * WARPGROUPS_N && STAGE_BLOCKS == 1 && !VARIABLE_TILE_N));
 

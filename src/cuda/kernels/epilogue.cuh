@@ -69,10 +69,14 @@ INLINE void prefetch_residual(const product_arguments &p, tile t, warp_coord war
 }
 
 /* Y[at.m, at.n] before its one rounding, from its linear value and, under a gate, its partner's.
- * Memory may be read only where `at.inside`. */
-INLINE float output_value(const product_arguments &p, position at, float value, float up) {
+ * Memory may be read only where `at.inside`. A writer that has the residual in registers passes
+ * those as `staged`, and this is their value number `i`. */
+INLINE float output_value(const product_arguments &p, position at, float value, float up,
+                          const uint32_t *staged = nullptr, int i = 0) {
     if (GATE) value = gate_value(GATE, p.gate, value, up);
-    return HAS_OPERAND(ROLE_RESIDUAL) ? value + residual_at(p, at) : value;
+    if (!HAS_OPERAND(ROLE_RESIDUAL)) return value;
+    return value +
+           (staged ? receive_float(staged[i / 2] >> i % 2 * 16, Y_DTYPE) : residual_at(p, at));
 }
 
 typedef struct requested_terms {
@@ -83,7 +87,7 @@ typedef struct requested_terms {
 INLINE requested_terms request_terms(const product_arguments &p, tile t, warp_coord warp) {
     requested_terms r = {};
     if (warp.warpgroup_k > 0) return r;
-    if (HAS_OPERAND(ROLE_RESIDUAL)) prefetch_residual(p, t, warp);
+    if (HAS_OPERAND(ROLE_RESIDUAL) && !p.residual_has_map) prefetch_residual(p, t, warp);
     if (X_SCALE_IN_EPILOGUE) request_x_scales(p, t, r.x_scales);
     EACH(strip, STRIPS)
         EACH(row, 2)
@@ -112,22 +116,25 @@ INLINE epilogue make_epilogue(const product_arguments &p, tile t, int rows, warp
     return e;
 }
 
-/* The outputs of accumulator fragment `j` of an output strip. The whole warp calls it. */
+/* The outputs of accumulator fragment `j` of an output strip: two for each of the thread's columns
+ * of Y. The whole warp calls it. */
 INLINE void output_values(const product_arguments &p, const epilogue &e, int strip, int j,
-                          const total totals[STRIPS][STRIP_SUMS], float values[4]) {
+                          const total totals[STRIPS][STRIP_SUMS], float values[2 * THREAD_COLS],
+                          const uint32_t *staged = nullptr) {
     /* Or the assembler starts a whole tile's loads at once, and runs out of registers. */
-    if (HAS_OPERAND(ROLE_RESIDUAL) && j % 4 == 0) __syncwarp();
+    if (HAS_OPERAND(ROLE_RESIDUAL) && !staged && j % 4 == 0) __syncwarp();
     float x_scales[2] = {};
     EACH(i, X_SCALE_IN_EPILOGUE ? 2 : 0) {
         x_scales[i] = __shfl_sync(ALL_LANES, e.x_scales[j / 4], j % 4 * 8 + lane_id() % 4 * 2 + i);
     }
-    EACH(i, 4) {
+    EACH(i, 2 * THREAD_COLS) {
         float linear[2] = {};
         EACH(half, 1 + IS_GATED) {
-            linear[half] = linear_value(totals[strip + half][4 * j + i], x_scales[i % 2],
-                                        e.columns[strip + half][i / 2]);
+            int its_strip = STRADDLES ? 0 : strip + half, row = STRADDLES ? half : i / 2;
+            linear[half] = linear_value(totals[its_strip][4 * j + 2 * row + i % 2], x_scales[i % 2],
+                                        e.columns[its_strip][row]);
         }
-        values[i] =
-            output_value(p, position_of(p, e.t, e.warp, strip, 4 * j + i), linear[0], linear[1]);
+        position at = position_of(p, e.t, e.warp, strip, 4 * j + i);
+        values[i] = output_value(p, at, linear[0], linear[1], staged, i);
     }
 }

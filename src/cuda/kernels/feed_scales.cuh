@@ -4,20 +4,30 @@
 #include "cuda/kernels/ring.cuh"
 #include "cuda/kernels/side_values.cuh"
 
-/* A load takes longer than a stage's MMAs, so the warp waits only for scales that it must widen. */
-INLINE void feed_stage(const product_arguments &p, cursor c, tile t, int block) {
-    const side_array &scales = p.by_role[ROLE_X_SCALES];
-    bool is_wide = scales.dtype == DTYPE_F32;
-    await_empty(c);
+/* Calls `copy` with the place in the stage and the address of each of the lane's scales. */
+template <typename function>
+INLINE void each_scale(const product_arguments &p, cursor c, tile t, int block, function copy) {
     EACH(b, STAGE_BLOCKS)
         EACH(i, LANE_SCALES) {
-            uint32_t row = 32 * i + lane_id(), to = stage_offset(c) + stage_x_scales(b) + 4 * row;
-            if (row >= TILE_M) continue;
-            const uint8_t *from =
-                element_at(scales, min(t.m + row, t.end_m - 1), min(block + b, p.col_blocks - 1));
-            if (is_wide) copy_word(to, from);
-            else *(float *)(shared + to) = receive_float(request_half(from), scales.dtype);
+            uint32_t row = 32 * i + lane_id();
+            if (TILE_M % 32 && row >= TILE_M) continue;
+            copy(stage_offset(c) + stage_x_scales(b) + 4 * row,
+                 element_at(p.by_role[ROLE_X_SCALES], min(t.m + row, t.end_m - 1),
+                            b ? min(block + b, p.col_blocks - 1) : block));
         }
-    if (is_wide) arrive_after_copies(c);
-    else barrier_arrive(full_barrier(c.stage));
+}
+
+/* A load takes longer than a stage's MMAs, so the warp waits only for scales that it must widen.
+ * Its instructions delay the MMAs, so the two ways share none. */
+INLINE void feed_stage(const product_arguments &p, cursor c, tile t, int block) {
+    int dtype = p.by_role[ROLE_X_SCALES].dtype;
+    await_empty(c);
+    if (dtype == DTYPE_F32) {
+        each_scale(p, c, t, block, copy_word);
+        return arrive_after_copies(c);
+    }
+    each_scale(p, c, t, block, [&](uint32_t to, const uint8_t *from) {
+        *(float *)(shared + to) = receive_float(request_half(from), dtype);
+    });
+    barrier_arrive(full_barrier(c.stage));
 }

@@ -61,7 +61,8 @@ INLINE void load_codes(const block_operands &b, int strip, int half, chunk_codes
             else c = {{gather_spare_bits(words[0][row], words[1][row], words[2][row])}};
             EACH(i, 2) {
                 uint32_t zero_at = ZEROS_IN_BLOCK + thread_slot(b, group_in(half, chunk, i), row);
-                c.zeros[i] = HAS_ZEROS ? shared[strip_block(b, strip) + zero_at] : 1 << (BITS - 1);
+                c.zeros[i] =
+                    HAS_ZEROS ? shared[strip_block(b, strip, row) + zero_at] : 1 << (BITS - 1);
                 c.scales[i] = b.scales[strip][group_in(half, chunk, i)];
             }
             c.row = row;

@@ -8,7 +8,7 @@
 #include "cuda/kernels/copy_rows.cuh"
 
 INLINE bool is_loader(int warp) { return 32 * warp < CONSUMER_THREADS + LOADER_THREADS; }
-INLINE void prefetch_operands(const product_arguments &, const tensor_map *, tile) {}
+INLINE void prefetch_operands(const product_arguments &, const input_maps &, tile) {}
 
 INLINE void acquire_stage(cursor c) { await_full(c); }
 INLINE void release_stage(int stage) { arrive_as_warp(empty_barrier(stage)); }
@@ -19,7 +19,7 @@ INLINE void copy_piece(uint32_t to, const void *from) {
                  : "memory");
 }
 
-INLINE void load_stage(const product_arguments &p, const tensor_map *, cursor c, tile t, int block,
+INLINE void load_stage(const product_arguments &p, const input_maps &, cursor c, tile t, int block,
                        int blocks) {
     int thread = threadIdx.x - CONSUMER_THREADS;
     uint32_t stage = stage_offset(c);

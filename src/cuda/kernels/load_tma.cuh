@@ -21,9 +21,17 @@ INLINE void release_stage(int stage) {
     arrive_as_warp(empty_barrier(stage));
 }
 
+INLINE bool is_short(const product_arguments &p, tile t) {
+    return SCHEDULE_IS_STATIC && t.m >= p.short_m;
+}
+
+INLINE const tensor_map *map_of(const product_arguments &p, const input_maps &maps, tile t) {
+    return is_short(p, t) ? &maps.of_short_tile : &maps.of_tiles;
+}
+
 /* L2 is coherent, so this is right even if the previous kernel is still writing the weights. */
-INLINE void prefetch_operands(const product_arguments &p, const tensor_map *x_map, tile t) {
-    if (!FEEDS_X) prefetch_map(x_map);
+INLINE void prefetch_operands(const product_arguments &p, const input_maps &x_maps, tile t) {
+    if (!FEEDS_X) prefetch_map(map_of(p, x_maps, t));
     int blocks = min(p.prefetch_blocks, t.end_block - t.first_block);
     if (blocks <= 0) return;
     KEEP_ROLLED
@@ -31,11 +39,12 @@ INLINE void prefetch_operands(const product_arguments &p, const tensor_map *x_ma
         prefetch_bytes(weight_block(p, t, row, t.first_block), blocks * BLOCK_BYTES);
 }
 
-INLINE void load_stage(const product_arguments &p, const tensor_map *x_map, cursor c, tile t,
+INLINE void load_stage(const product_arguments &p, const input_maps &x_maps, cursor c, tile t,
                        int block, int blocks) {
     uint32_t stage = stage_offset(c), barrier = full_barrier(c.stage);
     int rows = t.blocks, bytes = blocks * BLOCK_BYTES;
-    barrier_expect(barrier, (FEEDS_X ? 0 : X_BYTES) + rows * bytes);
+    int x_rows = FEEDS_X ? 0 : is_short(p, t) ? p.m - t.m : TILE_M;
+    barrier_expect(barrier, x_rows * (X_BYTES / TILE_M) + rows * bytes);
     const uint8_t *from = weight_block(p, t, 0, block);
     int64_t pitch = (int64_t)p.col_blocks * BLOCK_BYTES;
     KEEP_ROLLED
@@ -48,7 +57,8 @@ INLINE void load_stage(const product_arguments &p, const tensor_map *x_map, curs
     }
     if (FEEDS_X) return;
     int first = block * BLOCK_STEPS / SWIZZLE_STEPS;
-    if (in_whole_swizzle_tiles(&p.x)) {
+    const tensor_map *x_map = map_of(p, x_maps, t);
+    if (in_whole_swizzle_tiles(&p.x) && !is_short(p, t)) {
         load_box(stage, x_map, 0, t.m, first, barrier);
         return;
     }

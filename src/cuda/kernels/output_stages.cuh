@@ -2,13 +2,13 @@
  * columns, which TMA stores while the next tile is summed.
  *
  * They need no memory of their own. After a tile's last stage the loader hands out OUTPUT_STAGES
- * empty ones. Consumers fill them and arrive on `written`; the writer's warp stores them, and then
- * releases them on the consumers' behalf. */
+ * more, which are empty or hold the tile's residual. Consumers fill them and arrive on `written`;
+ * the writer's warp stores them, and then releases them on the consumers' behalf. */
 #pragma once
 #include "cuda/kernels/ptx_hopper.cuh"
 #include "cuda/kernels/writer.cuh"
 
-#define OUTPUT_BLOCKS (WARPGROUPS_N * OUTPUT_STRIPS)
+#define OUTPUT_BLOCKS (TILE_BLOCKS / (1 + IS_GATED))
 #define BLOCKS_THAT_FIT (STAGE_BYTES / SWIZZLE_TILE_BYTES)
 #define OUTPUT_STAGES ((OUTPUT_BLOCKS + BLOCKS_THAT_FIT - 1) / BLOCKS_THAT_FIT)
 #define BLOCKS_AT_ONCE ((OUTPUT_BLOCKS + OUTPUT_STAGES - 1) / OUTPUT_STAGES)
@@ -34,9 +34,23 @@ INLINE void stop_writer(bool) {}
 
 #define COPIED_AT_ONCE (TILE_M / 16)
 
+/* For an expert's last tile, where Y is aligned: a warp takes four rows at a time. */
+INLINE void copy_aligned_rows_out(const product_arguments &p, tile t, int row, int rows, int n,
+                                  uint32_t start) {
+    int piece = lane_id() % 8, end = min(row + rows, t.end_m - t.m);
+    row += lane_id() / 8, n += 8 * piece;
+    if (n >= output_cols(p)) end = 0;
+    uint8_t *to = y_address(p, t.m + row, n);
+#pragma unroll 4
+    for (; row < end; row += 4, to += 4 * p.y.row_stride * Y_BYTES)
+        *(uint4 *)to = shared_words(start + swizzled_offset(row, piece));
+    __syncwarp();
+}
+
 /* Where TMA cannot, a warp stores some rows of a swizzle tile, whose first column is `n`. */
 INLINE void copy_rows_out(const product_arguments &p, tile t, int row, int rows, int n,
                           uint32_t start) {
+    if (!SCHEDULE_IS_STATIC && p.y_has_map) return copy_aligned_rows_out(p, t, row, rows, n, start);
     int lane = lane_id(), end = row + rows;
     n += 2 * lane;
     uint8_t *to = y_address(p, t.m + row, n);
@@ -54,14 +68,41 @@ INLINE void copy_rows_out(const product_arguments &p, tile t, int row, int rows,
     }
 }
 
+/* Calls `work` with the place in the stage and the column of each of the tile's blocks in it. */
+template <typename function>
+INLINE void each_block_of_stage(const product_arguments &p, cursor c, tile t, int output,
+                                function work) {
+    EACH(i, BLOCKS_AT_ONCE) {
+        int turn = output * BLOCKS_AT_ONCE + i, block = block_of_turn(turn);
+        if (turn < OUTPUT_BLOCKS && block < t.blocks)
+            work(stage_offset(c) + i * SWIZZLE_TILE_BYTES, row_of_blocks(p, t, block) * BLOCK_ROWS);
+    }
+}
+
+INLINE bool stages_residual(const product_arguments &p) {
+    return HAS_OPERAND(ROLE_RESIDUAL) && p.residual_has_map;
+}
+
+INLINE void open_output_stage(const product_arguments &p, const output_maps &maps, cursor c, tile t,
+                              int output) {
+    uint32_t barrier = full_barrier(c.stage), bytes = 0;
+    if (!stages_residual(p)) return barrier_arrive(barrier);
+    each_block_of_stage(p, c, t, output, [&](uint32_t, int) { bytes += SWIZZLE_TILE_BYTES; });
+    barrier_expect(barrier, bytes);
+    each_block_of_stage(p, c, t, output, [&](uint32_t to, int n) {
+        fetch_box(to, &maps.of[HAS_OPERAND(ROLE_RESIDUAL)], t.m, n, barrier);
+    });
+}
+
 INLINE void pass_on_stage(const product_arguments &p, cursor &c) {
     fence_for_tma();
     arrive_as_warp(written_barrier(c.stage));
     advance(c, p);
 }
 
-INLINE void serve_writer(const product_arguments &p, const tensor_map *y_map) {
-    if (p.y_has_map) prefetch_map(y_map);
+INLINE void serve_writer(const product_arguments &p, const output_maps &maps) {
+    if (p.y_has_map) prefetch_map(maps.of);
+    if (stages_residual(p)) prefetch_map(maps.of + 1);
     uint32_t phases = 0; /* a bit for each stage's `written` */
     cursor c = {};
     EACH_TILE(w, p) {
@@ -72,11 +113,10 @@ INLINE void serve_writer(const product_arguments &p, const tensor_map *y_map) {
         EACH(output, OUTPUT_STAGES) {
             barrier_wait(written_barrier(c.stage), phases >> c.stage & 1);
             phases ^= 1 << c.stage;
-            EACH(i, BLOCKS_AT_ONCE) {
-                int turn = output * BLOCKS_AT_ONCE + i, block = block_of_turn(turn);
-                if (tma_stores(p, t) && turn < OUTPUT_BLOCKS && block < t.blocks)
-                    store_box(y_map, t.m, row_of_blocks(p, t, block) * BLOCK_ROWS,
-                              stage_offset(c) + i * SWIZZLE_TILE_BYTES);
+            if (tma_stores(p, t)) {
+                each_block_of_stage(p, c, t, output, [&](uint32_t from, int n) {
+                    store_box(maps.of, t.m, n, from);
+                });
             }
             await_boxes_read();
             barrier_arrive_many(empty_barrier(c.stage), CONSUMER_ARRIVALS);

@@ -14,7 +14,7 @@ INLINE bool is_feeder(int warp) {
     return FEEDER_THREADS && warp >= (THREADS - FEEDER_THREADS) / 32;
 }
 
-INLINE void fill_chain(const product_arguments &p, const tensor_map *x_map, bool feeds, tile t,
+INLINE void fill_chain(const product_arguments &p, const input_maps &x_maps, bool feeds, tile t,
                        int chain, cursor &c) {
     KEEP_ROLLED
     for (int block = t.first_block + chain; block < t.end_block; block += STAGE_STRIDE) {
@@ -22,22 +22,24 @@ INLINE void fill_chain(const product_arguments &p, const tensor_map *x_map, bool
             feed_stage(p, c, t, block);
         } else {
             await_empty(c);
-            load_stage(p, x_map, c, t, block, min(STAGE_BLOCKS, t.end_block - block));
+            load_stage(p, x_maps, c, t, block, min(STAGE_BLOCKS, t.end_block - block));
         }
         advance(c, p);
     }
 }
 
-INLINE void fill_ring(const product_arguments &p, const tensor_map *x_map, bool feeds) {
+INLINE void fill_ring(const product_arguments &p, const input_maps &x_maps,
+                      const output_maps &y_maps, bool feeds) {
     cursor c = {};
     EACH_TILE(w, p) {
         tile t = tile_at(p, w);
         KEEP_ROLLED
-        for (int chain = 0; chain < CHAIN_TURNS; chain++) fill_chain(p, x_map, feeds, t, chain, c);
+        for (int chain = 0; chain < CHAIN_TURNS; chain++) fill_chain(p, x_maps, feeds, t, chain, c);
         if (t.pauses) continue;
         EACH(output, OUTPUT_STAGES) {
             await_empty(c);
-            barrier_arrive(full_barrier(c.stage));
+            if (feeds) barrier_arrive(full_barrier(c.stage));
+            else open_output_stage(p, y_maps, c, t, output);
             advance(c, p);
         }
     }
@@ -59,11 +61,11 @@ INLINE block_operands operands_in(cursor c, tile t, warp_coord warp, lane_places
     uint32_t stage = stage_offset(c);
     return {stage + own * BLOCK_STEPS / SWIZZLE_STEPS * SWIZZLE_TILE_BYTES,
             i * BLOCK_STEPS,
-            stage + stage_weights(warp.warpgroup_n * STRIPS) + (own + i) * BLOCK_BYTES,
+            stage + stage_weights(first_block_of(warp)) + (own + i) * BLOCK_BYTES,
             lane,
             stage + stage_x_scales(own + i),
             rows,
-            t.blocks - warp.warpgroup_n * STRIPS};
+            t.blocks - first_block_of(warp)};
 }
 
 /* The main loop. Without turns, a warpgroup has one chain of MMAs: all its blocks of the tile. */
@@ -72,7 +74,7 @@ INLINE void sum_chain(const product_arguments &p, tile t, int rows, int chain, w
                       total totals[STRIPS][STRIP_SUMS]) {
     int own = warp.warpgroup_k * K_BLOCKS_PER_WARPGROUP;
     int left = t.end_block - t.first_block - chain - own, previous = -1;
-    KEEP_ROLLED
+#pragma unroll UNROLLED_STAGES
     for (; left > 0; left -= STAGE_STRIDE) {
         acquire_stage(c);
         EACH(i, K_BLOCKS_PER_WARPGROUP) {
@@ -173,11 +175,11 @@ INLINE void run_consumer(const product_arguments &p, warp_coord warp) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
-    product(const __grid_constant__ product_arguments p, const __grid_constant__ tensor_map x_map,
-            const __grid_constant__ tensor_map y_map) {
+    product(const __grid_constant__ product_arguments p, const __grid_constant__ input_maps x_maps,
+            const __grid_constant__ output_maps y_maps) {
     int warp = warp_id();
     if (warp == CONSUMER_WARPS && elected())
-        prefetch_operands(p, &x_map, SCHEDULE_IS_STATIC ? tile_at(p, start_walk(p)) : tile{});
+        prefetch_operands(p, x_maps, SCHEDULE_IS_STATIC ? tile_at(p, start_walk(p)) : tile{});
     if (SCHEDULE_IS_STATIC && warp == 3 && elected()) prefetch_lifts(p, tile_at(p, start_walk(p)));
     if (warp == 0 && elected()) init_barriers(FULL_AT, LOADER_ARRIVALS + FEEDER_THREADS);
     if (warp == 1 && elected()) init_barriers(EMPTY_AT, CONSUMER_ARRIVALS);
@@ -186,19 +188,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     make_schedule(p);
     __syncthreads();
     start_writer();
-    if (!SCHEDULE_IS_STATIC && p.knows_routing && warp == CONSUMER_WARPS && elected()) {
+    if (!SCHEDULE_IS_STATIC && p.early_ends != ENDS_STALE && warp == CONSUMER_WARPS && elected()) {
         walk first = start_walk(p);
         if (has_tile(p, first))
-            prefetch_operands(p, &x_map, tile_at(p, first)), prefetch_lifts(p, tile_at(p, first));
+            prefetch_operands(p, x_maps, tile_at(p, first)), prefetch_lifts(p, tile_at(p, first));
     }
+    confirm_schedule(p);
 
     if (warp >= CONSUMER_WARPS) {
         lend_registers<HELPER_REGISTERS>();
         await_previous_kernel();
         start_next_kernel();
-        if (is_loader(warp)) fill_ring(p, &x_map, false);
-        if (is_feeder(warp)) fill_ring(p, &x_map, true);
-        if (warp == CONSUMER_WARPS + 1 && elected()) serve_writer(p, &y_map);
+        if (is_loader(warp)) fill_ring(p, x_maps, y_maps, false);
+        if (is_feeder(warp)) fill_ring(p, x_maps, y_maps, true);
+        if (warp == CONSUMER_WARPS + 1 && elected()) serve_writer(p, y_maps);
         __syncwarp();
         stop_writer(false);
     } else {

@@ -131,6 +131,14 @@ INLINE void load_4_matrices(uint32_t *words, uint32_t offset) {
                  : "memory");
 }
 
+/* With each matrix of 16-bit values transposed. */
+INLINE void load_4_matrices_transposed(uint32_t *words, uint32_t offset) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(offset))
+                 : "memory");
+}
+
 INLINE void copy_word(uint32_t to, const void *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                  : "memory");

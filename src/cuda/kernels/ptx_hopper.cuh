@@ -44,6 +44,14 @@ INLINE void load_box(uint32_t to, const tensor_map *map, int byte, int row, int 
                  : "memory");
 }
 
+/* The inverse of store_box. */
+INLINE void fetch_box(uint32_t to, const tensor_map *map, int row, int col, uint32_t barrier) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+                 "l"(map), "r"(col), "r"(row), "r"(shared_address(barrier))
+                 : "memory");
+}
+
 INLINE void store_box(const tensor_map *map, int row, int col, uint32_t from) {
     asm volatile(
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(map),

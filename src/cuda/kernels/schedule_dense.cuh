@@ -9,8 +9,10 @@
 /* Tiles are known before the previous kernel ends, and every CTA has one. */
 #define SCHEDULE_IS_STATIC 1
 
-/* Every thread calls the first, before a barrier of the CTA's. Consumers call the second last. */
+/* Every thread calls the first before a barrier of the CTA's, and the second before it uses a tile
+ * for more than a prefetch. Consumers call the third last. */
 INLINE void make_schedule(const product_arguments &) {}
+INLINE void confirm_schedule(const product_arguments &) {}
 INLINE void write_untiled(const product_arguments &) {}
 
 typedef struct walk {

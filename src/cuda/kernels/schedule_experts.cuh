@@ -33,13 +33,30 @@ INLINE void count_tiles(const product_arguments &p) {
     for (int i = 0; i < count; i++) own[i].m_tile += before;
 }
 
+#define EACH_OWN_EXPERT(e, p)                                                                      \
+    KEEP_ROLLED for (int e = threadIdx.x; e < (p).routing.experts; e += THREADS)
+
+INLINE int read_end(const product_arguments &p, int expert) {
+    return max(0, min(*(const volatile int32_t *)(p.routing.ends + expert), p.m));
+}
+
 INLINE void make_schedule(const product_arguments &p) {
-    if (!p.knows_routing) await_previous_kernel();
-    KEEP_ROLLED
-    for (int e = threadIdx.x; e < p.routing.experts; e += THREADS)
-        schedule(p)[e].row = max(0, min(__ldcg(p.routing.ends + e), p.m));
+    if (p.early_ends == ENDS_STALE) await_previous_kernel();
+    EACH_OWN_EXPERT(e, p) schedule(p)[e].row = read_end(p, e);
     __syncthreads();
     if (threadIdx.x < 32) count_tiles(p);
+}
+
+/* A schedule from ENDS_LIKELY has only steered prefetches so far. */
+INLINE void confirm_schedule(const product_arguments &p) {
+    if (p.early_ends != ENDS_LIKELY) return;
+    await_previous_kernel();
+    bool differs = false;
+    EACH_OWN_EXPERT(e, p) differs |= schedule(p)[e].row != read_end(p, e);
+    /* The vote tells the assembler that warps stay together, which saves registers. */
+    if (!__any_sync(ALL_LANES, __syncthreads_or(differs))) return;
+    make_schedule(p);
+    __syncthreads();
 }
 
 INLINE void write_untiled(const product_arguments &p) {

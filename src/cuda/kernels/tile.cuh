@@ -5,7 +5,8 @@
  * A warp holds STRIPS strips of 16 rows of W, and a thread two rows of each, 8 apart.
  *
  * Under a gate, the tiles take W's blocks from its two halves in turn. A thread's first strip is
- * then a gate, its second is that gate's partner, and the two make one strip of Y.
+ * then a gate, its second is that gate's partner, and the two make one strip of Y. A tile that is
+ * too tall for two strips has one that straddles both blocks, with the same 8 rows of each.
  */
 #pragma once
 #include "cuda/kernels/arguments.h"
@@ -22,7 +23,9 @@ enum { ROLE_NAMES, ROLE_COUNT };
 #define MMA_IS_INTEGER (MMA_DTYPE == DTYPE_I8 || MMA_DTYPE == DTYPE_I4)
 
 #define IS_GATED ((GATE & GATE_HAS_UP) != 0)
+#define STRADDLES (IS_GATED && STRIPS == 1)
 #define OUTPUT_STRIPS (IS_GATED ? 1 : STRIPS)
+#define THREAD_COLS (STRADDLES ? 1 : 2) /* of Y, in an output strip */
 
 #define TILE_BLOCKS (WARPGROUPS_N * STRIPS)                  /* along N */
 #define STAGE_BLOCKS (WARPGROUPS_K * K_BLOCKS_PER_WARPGROUP) /* along K */
@@ -113,8 +116,16 @@ typedef struct warp_coord {
 } warp_coord;
 
 INLINE warp_coord warp_coord_of(int warp) {
-    return {warp / 4 % WARPGROUPS_N, WARPGROUPS_K > 1 ? warp / 4 / WARPGROUPS_N : 0, warp % 4 * 16};
+    return {warp / 4 % WARPGROUPS_N, WARPGROUPS_K > 1 ? warp / 4 / WARPGROUPS_N : 0,
+            STRADDLES ? warp * 8 : warp % 4 * 16};
 }
+
+/* Which of the tile's blocks along N holds the warp's first row. */
+INLINE int first_block_of(warp_coord warp) { return STRADDLES ? 0 : warp.warpgroup_n * STRIPS; }
+
+/* Where the thread's row `row` of a strip, 0 or 1, lies: blocks and rows from its very first. */
+INLINE int blocks_to_row(int strip, int row) { return STRADDLES ? row : strip; }
+INLINE int rows_to_row(int row) { return STRADDLES ? 0 : 8 * row; }
 
 INLINE void sync_consumers() { sync_threads(1, CONSUMER_THREADS); }
 
@@ -126,17 +137,17 @@ INLINE void sync_warpgroup(warp_coord warp) {
 
 /* A warpgroup that lies outside the tile leaves the tensor cores to the others. */
 INLINE bool sits_out(tile t, warp_coord warp) {
-    return VARIABLE_TILE_N && warp.warpgroup_n * STRIPS >= t.blocks;
+    return VARIABLE_TILE_N && first_block_of(warp) >= t.blocks;
 }
 
 /* The first row of W in the warp's strip `strip`. For an output strip, that is its column of Y. */
 INLINE int strip_column(const product_arguments &p, tile t, warp_coord warp, int strip) {
-    return row_of_blocks(p, t, warp.warpgroup_n * STRIPS + strip) * BLOCK_ROWS + warp.first_row;
+    return row_of_blocks(p, t, first_block_of(warp) + strip) * BLOCK_ROWS + warp.first_row;
 }
 
-/* The same for the thread's row `row` of that strip, which is 0 or 1. */
+/* The same for the thread's row `row` of that strip. */
 INLINE int thread_column(const product_arguments &p, tile t, warp_coord warp, int strip, int row) {
-    return strip_column(p, t, warp, strip) + lane_id() / 4 + 8 * row;
+    return strip_column(p, t, warp, blocks_to_row(strip, row)) + lane_id() / 4 + rows_to_row(row);
 }
 
 /* A place in Y. Tiles have places that lie outside it, or in another's rows. */

@@ -50,13 +50,12 @@ INLINE uint64_t describe_cells(uint32_t block, int offset) {
 
 /* sums (+)= a * b, where `b` has `rows` rows, a constant. */
 template <int selector = 0>
-INLINE void wgmma(mma_sum *sums, wgmma_a a, uint64_t b, int rows, int add,
-                  uint32_t places = 0){EACH_WGMMA_SHAPE(WGMMA_IF_ROWS_ARE)}
+INLINE void wgmma(mma_sum *sums, wgmma_a a, uint64_t b, int rows, int add, uint32_t places = 0) {
+    EACH_WGMMA_SHAPE(WGMMA_IF_ROWS_ARE);
+}
 
 /* Keeps what makes the register ahead of the next fence. */
-INLINE void pin(uint32_t &operand) {
-    asm volatile("" : "+r"(operand)::"memory");
-}
+INLINE void pin(uint32_t &operand) { asm volatile("" : "+r"(operand)::"memory"); }
 
 INLINE void start_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

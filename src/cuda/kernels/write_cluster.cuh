@@ -22,7 +22,8 @@ INLINE void stop_writer(bool wrote) {
     if (!wrote) cluster_wait();
 }
 
-INLINE void serve_writer(const product_arguments &, const tensor_map *) {}
+INLINE void serve_writer(const product_arguments &, const output_maps &) {}
+INLINE void open_output_stage(const product_arguments &, const output_maps &, cursor, tile, int) {}
 
 /* The inbox lies behind the ring: [each other CTA][each owned fragment]. */
 INLINE uint32_t inbox(const product_arguments &p, int sender, int slot) {

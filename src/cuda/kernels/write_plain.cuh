@@ -6,4 +6,5 @@
 INLINE void init_writer(const product_arguments &) {}
 INLINE void start_writer() {}
 INLINE void stop_writer(bool) {}
-INLINE void serve_writer(const product_arguments &, const tensor_map *) {}
+INLINE void serve_writer(const product_arguments &, const output_maps &) {}
+INLINE void open_output_stage(const product_arguments &, const output_maps &, cursor, tile, int) {}

@@ -4,13 +4,20 @@
  *   init_writer()                  called by one thread
  *   start_writer(), stop_writer()  by every thread
  *   write_tile()                   by the warps that hold the tile's totals
- *   OUTPUT_STAGES, serve_writer()  ring stages that it takes; a warp of its own
+ *   serve_writer()                 by a warp of its own
+ *   OUTPUT_STAGES                  ring stages that it takes after each tile
+ *   open_output_stage()            called by the loader, to hand one over
  */
 #pragma once
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/ring.cuh"
 
 #define Y_BYTES (Y_DTYPE == DTYPE_F32 ? 4 : 2)
+
+/* Y's map, and then any residual's. */
+typedef struct output_maps {
+    tensor_map of[1 + HAS_OPERAND(ROLE_RESIDUAL)];
+} output_maps;
 
 INLINE uint8_t *y_address(const product_arguments &p, int m, int n) {
     return p.y.data + (m * p.y.row_stride + n) * Y_BYTES;
