@@ -2,7 +2,9 @@
 
 Each engine loads the same compressed-tensors checkpoint of random weights, compiles it and captures
 CUDA graphs. They start side by side, and then take turns at the GPU. A decoding step is the
-difference between a long and a short generation, over the tokens between them.
+difference between a long and a short generation, over the tokens between them. A last, shorter
+turn under the profiler gives the time in which kernels run. Where a step takes much longer than
+that, the host limits it.
 """
 
 import argparse
@@ -11,14 +13,16 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from timing import busy_microseconds, microseconds_on_host
 
 # Without these, vLLM reports its use and probes an outside address.
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -50,7 +54,8 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 HEADS, HEAD_WIDTH, GROUP = 32, 128, 128
 SPREAD = 0.02
-BATCHES, PROMPT, SHORT, LONG, PREFILL = (1, 16, 64), 32, 16, 144, 4096
+BATCHES, PROMPT, PREFILL = (1, 16, 64), 32, 4096
+SHORT, LONG, PROFILED = 16, 144, 40  # new tokens
 ENGINES: dict[str, dict[str, Any]] = {
     "default": {},
     "marlin": {"kernel_config": {"linear_backend": "marlin"}},
@@ -131,18 +136,25 @@ def write_checkpoint(folder: Path, model: dict[str, Any], scheme: str, layers: i
     (folder / "config.json").write_text(json.dumps(settings))
 
 
-def milliseconds(llm: Any, batch: int, prompt: int, new: int) -> float:
+def step_times(llm: Any, clock: Callable[[Callable[[], Any]], float], long: int) -> list[float]:
+    """Milliseconds for each of BATCHES, and then for a prefill."""
     from vllm import SamplingParams
 
-    prompts = torch.randint(llm.model_config.get_vocab_size(), (batch, prompt)).tolist()
-    wanted = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
-    start = time.perf_counter()
-    llm.generate([{"prompt_token_ids": ids} for ids in prompts], wanted, use_tqdm=False)
-    return (time.perf_counter() - start) * 1e3
+    def generate(batch: int, prompt: int, new: int) -> float:
+        ids = torch.randint(llm.model_config.get_vocab_size(), (batch, prompt)).tolist()
+        prompts = [{"prompt_token_ids": each} for each in ids]
+        wanted = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+        return clock(lambda: llm.generate(prompts, wanted, use_tqdm=False)) / 1e3
+
+    times = [
+        (generate(batch, PROMPT, long) - generate(batch, PROMPT, SHORT)) / (long - SHORT)
+        for batch in BATCHES
+    ]
+    return [*times, statistics.median(generate(1, PREFILL, 1) for _ in range(3))]
 
 
 def run_engine(folder: Path, options: dict[str, Any], pipe: Connection) -> None:
-    """Sends the bytes of its weights when it is ready, and then a row of times on each request."""
+    """Sends the bytes of its weights when it is ready, and then times by each clock it is sent."""
     from vllm import LLM
 
     llm = LLM(
@@ -158,13 +170,12 @@ def run_engine(folder: Path, options: dict[str, Any], pipe: Connection) -> None:
         **options,
     )
     pipe.send(llm.collective_rpc(lambda worker: worker.model_runner.model_memory_usage)[0])
-    while pipe.recv():
-        times = [
-            (milliseconds(llm, batch, PROMPT, LONG) - milliseconds(llm, batch, PROMPT, SHORT))
-            / (LONG - SHORT)
-            for batch in BATCHES
-        ]
-        pipe.send([*times, statistics.median(milliseconds(llm, 1, PREFILL, 1) for _ in range(3))])
+    wall = partial(microseconds_on_host, device=torch.device("cuda"), repeats=1)
+    while clock := pipe.recv():
+        if clock == "busy":
+            pipe.send(step_times(llm, busy_microseconds, PROFILED))
+        else:
+            pipe.send(step_times(llm, wall, LONG))
 
 
 def start_engine(folder: Path, options: dict[str, Any]) -> Connection:
@@ -175,24 +186,28 @@ def start_engine(folder: Path, options: dict[str, Any]) -> Connection:
     return ours
 
 
+def take_turn(pipe: Connection, clock: str) -> list[float]:
+    pipe.send(clock)
+    return pipe.recv()
+
+
 def median_times(pipes: dict[Any, Connection], rounds: int) -> dict[Any, list[float]]:
     """The first round only warms up."""
     rows: dict[Any, list[list[float]]] = {key: [] for key in pipes}
     for _ in range(rounds + 1):
         for key, pipe in pipes.items():
-            pipe.send(True)
-            rows[key].append(pipe.recv())
+            rows[key].append(take_turn(pipe, "wall"))
     return {
         key: [*map(statistics.median, zip(*found[1:], strict=True))] for key, found in rows.items()
     }
 
 
-def report(times: dict[Any, list[float]], sizes: dict[Any, int]) -> None:
+def report(title: str, times: dict[Any, list[float]], sizes: dict[Any, int]) -> None:
     def line(label: str, cells: list[float], size: str = "") -> None:
         print(f"{label:<34}" + "".join(f"{cell:>9.2f}" for cell in cells) + f"{size:>12}")
 
     heads = [*(f"batch {batch}" for batch in BATCHES), "prefill"]
-    print(f"{'ms a step':<34}" + "".join(f"{head:>9}" for head in heads) + f"{'weights, GB':>12}")
+    print(f"{title:<34}" + "".join(f"{head:>9}" for head in heads) + f"{'weights, GB':>12}")
     for key, row in times.items():
         line(" ".join(key), row, f"{sizes[key] / 1e9:.3f}")
         scheme, engine = key
@@ -230,12 +245,14 @@ def main() -> None:
                 print(f"{' '.join(key)} did not start", flush=True)
                 del pipes[key]
         times = median_times(pipes, args.rounds)
+        busy = {key: take_turn(pipe, "busy") for key, pipe in pipes.items()}
         for pipe in pipes.values():
-            pipe.send(False)
+            pipe.send(None)
     print(
         f"{args.model}, {layers} layers, {torch.cuda.get_device_name()}, torch {torch.__version__}"
     )
-    report(times, sizes)
+    report("ms a step", times, sizes)
+    report("ms in which kernels run", busy, sizes)
 
 
 if __name__ == "__main__":

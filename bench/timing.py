@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -69,3 +70,18 @@ def microseconds(work: Callable[[], Any], device: torch.device, repeats: int = 7
         mark.record()
     marks[-1].synchronize()
     return statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(repeats)) * 1e3
+
+
+def busy_microseconds(work: Callable[[], Any]) -> float:
+    """The time in which the GPU runs any kernel or copy of `work`."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        work()
+        torch.cuda.synchronize()
+    # `trace.events()` would take seconds over so many.
+    events = trace.profiler.kineto_results.events()  # type: ignore[union-attr]
+    spans = [(e.start_ns(), e.end_ns()) for e in events if e.device_type().name == "CUDA"]
+    busy = reached = 0
+    for start, end in sorted(spans):
+        busy += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return busy / 1e3
