@@ -94,7 +94,7 @@ static double scheme_distance(const char *scheme, uint32_t flags, const layout *
            2 * abs(fitted.bits - l->bits) + 2 * (fitted.values != l->values) +
            (!fitted.group != !l->group) + 1.5 * (fitted.is_sparse != l->is_sparse) +
            0.5 * (fitted.x_codes != l->x_codes) + 0.25 * (fitted.group != l->group) +
-           0.25 * (fitted.has_zeros != l->has_zeros);
+           0.25 * (fitted.has_zeros != l->has_zeros) + 0.5 * (fitted.has_offsets != l->has_offsets);
 }
 
 /* A CPU's thread count must not sway the choice, since configs round differently. */
