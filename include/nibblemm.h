@@ -339,7 +339,7 @@ NMM_API nmm_status nmm_file_read(const nmm_file *file, const char *name, size_t 
 
 /* For nmm_plan_options.flags. */
 enum {
-    /* fp8 on Hopper: leave the sum in the tensor core, which keeps about 13 bits of it. */
+    /* An fp8 X on Hopper: leave the sum in the tensor core, which keeps about 13 bits of it. */
     NMM_FAST_ACCUMULATION = 1,
     /* From Hopper on: start, and prefetch weights, while the stream's previous kernel still runs.
      * The results are the same, whatever that kernel writes. */

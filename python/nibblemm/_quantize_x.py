@@ -32,7 +32,7 @@ def flags_at(fmt: Format, flags: int, rows: int) -> int:
     """The library's flags for a product. A stack counts the mean rows of an expert."""
     least = (flags >> _ROWS_BIT) * max(fmt.experts, 1)
     flags &= _OWN_BITS
-    return flags if rows >= least else flags & ~_EITHER
+    return flags if rows >= least else flags & ~(_EITHER | _native.FAST_ACCUMULATION)
 
 
 def x_code_dtype(fmt: Format, flags: int) -> int:

@@ -40,7 +40,7 @@ def quantize_x_of(formats: Iterable[Format], options: ProductOptions) -> str | N
 
 
 def _is_fast(formats: Sequence[Format], options: ProductOptions) -> bool:
-    """vLLM's own kernels keep sums of fp8 with no scales along K in the tensor core, too."""
+    """vLLM's own kernels for fp8 keep their sums in the tensor core, too."""
     is_fp8 = all(fmt.scheme in ("fp8", "fp8-s24") for fmt in formats)
     return is_fp8 or quantize_x_of(formats, options) == "fp8"
 
@@ -71,6 +71,7 @@ def _ways(
     if quantize_x := quantize_x_of(formats, options):
         yield max_rows, shared | {"quantize_x": quantize_x}
         max_rows = min(max_rows, options.min_rows * max(formats[0].experts, 1))
+        shared["fast_accumulation"] = False
     if max_rows:
         yield max_rows, shared
 
