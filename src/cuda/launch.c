@@ -7,7 +7,7 @@
 #include "format/format.h"
 
 #define MAX_MAP_STRIDE ((int64_t)1 << 40) /* bytes */
-#define FEWEST_MISSING_ROWS 8 /* of a tile, from which a box of its own is faster */
+#define FEWEST_MISSING_ROWS 8             /* of a tile, from which a box of its own is faster */
 #define REDUCE_THREADS 128
 #define MAX_GRID_Y 65535
 

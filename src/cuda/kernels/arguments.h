@@ -26,7 +26,7 @@ typedef struct __attribute__((aligned(64))) tensor_map {
 } tensor_map;
 
 /* TMA takes several times as long over a row that lies outside X as over one that it loads. So a
- * last tile that lacks many has a box of its own height, for one swizzle tile. */
+ * dense product's last tile, if it lacks many, has a box of its own height and one swizzle tile. */
 typedef struct input_maps {
     tensor_map of_tiles, of_short_tile;
 } input_maps;

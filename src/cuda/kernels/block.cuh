@@ -2,7 +2,7 @@
 #pragma once
 #include "cuda/kernels/lifts.cuh"
 
-/* Where a thread reads the MMA's A: in every block of W or, if UNSWAPPED, in the stage's X. */
+/* Where a thread reads the MMA's A: from a strip's block of W on or, if UNSWAPPED, in X. */
 typedef struct lane_places {
     uint32_t cell; /* that it names to ldmatrix */
     uint32_t row;  /* the first of its two */
@@ -26,7 +26,7 @@ INLINE lane_places places_of(warp_coord warp) {
 typedef struct block_operands {
     uint32_t x;       /* the warpgroup's first swizzle tile */
     int first_step;   /* of the block, from there; a constant */
-    uint32_t weights; /* the block of the warp's first strip */
+    uint32_t weights; /* the block of the warp's first row */
     lane_places lane;
     uint32_t x_scales;
     int rows;   /* of X to multiply; a constant */

@@ -88,7 +88,7 @@ REQUIRE(ROLE_COUNT <= MAX_ROLES && FEATURE_ROLES >> ROLE_COUNT == 0);
  *   TILE_M                  its rows of X and of Y
  *   ROW_STEP                a tile that has fewer rows multiplies only the next multiple of this
  *   WARPGROUPS_N            consumer warpgroups side by side along N
- *   STRIPS                  blocks along N that each takes, so strips that each of its warps holds
+ *   STRIPS                  blocks along N for each, so strips that each of its warps holds
  *   WARPGROUPS_K            consumer warpgroups that share each strip's K
  *   K_BLOCKS_PER_WARPGROUP  that each takes from a stage
  *   SPLITS_K                several CTAs share a tile's K; how many is an argument

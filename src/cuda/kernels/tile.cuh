@@ -61,7 +61,7 @@ INLINE uint32_t swizzled_offset(uint32_t row, uint32_t piece) {
     return row * SWIZZLE_BYTES + (piece ^ row % 8) * 16;
 }
 
-/* A thread's sums come in accumulator fragments of four: two rows of Y by two columns. */
+/* A thread's sums come in accumulator fragments of four: two rows of X by two of W. */
 #define STRIP_ACC_FRAGMENTS (TILE_M / 8)
 #define STRIP_SUMS (4 * STRIP_ACC_FRAGMENTS)
 #define ACC_FRAGMENTS (STRIPS * STRIP_ACC_FRAGMENTS)
