@@ -135,21 +135,27 @@ static nmm_status make_operand(probe *made, generator *g, const problem *p, int 
     return NMM_OK;
 }
 
+typedef struct host_sums {
+    float product[PROBE_X_ROWS][PROBE_W_ROWS];
+    float tolerance, typical; /* a sum may stray by tolerance * (typical + its magnitude) */
+} host_sums;
+
 static nmm_status multiply(probe *made, nmm_context *host, nmm_weight weight, nmm_call call,
-                           uint32_t flags) {
+                           uint32_t flags, host_sums *sums) {
     TRY(scratch_host(&made->memory, weight.bytes, &weight.data));
     TRY(nmm_pack(host, &made->weight, &weight, NULL));
     call.weight = &weight;
     call.x = made->x;
-    call.y = (nmm_array){made->product, NMM_F32, .rows = PROBE_X_ROWS, .cols = PROBE_W_ROWS};
+    call.y = (nmm_array){sums->product, NMM_F32, .rows = PROBE_X_ROWS, .cols = PROBE_W_ROWS};
     return nmm_linear(host, &call, &(nmm_plan_options){.flags = flags, .effort = NMM_ESTIMATE});
 }
 
-static probe_output expected_output(const probe *made, const problem *p, int row, int col) {
-    const float *sums = made->product[row];
-    float sum = sums[col], up = sums[(col + p->y_cols) % PROBE_W_ROWS];
-    float apart = made->tolerance * (made->typical + fabsf(sum));
-    float up_apart = made->tolerance * (made->typical + fabsf(up));
+static probe_output expected_output(const probe *made, const problem *p, const host_sums *sums,
+                                    int row, int col) {
+    const float *of_row = sums->product[row];
+    float sum = of_row[col], up = of_row[(col + p->y_cols) % PROBE_W_ROWS];
+    float apart = sums->tolerance * (sums->typical + fabsf(sum));
+    float up_apart = sums->tolerance * (sums->typical + fabsf(up));
     int flags = (int)(p->operation.flags & GATE_FLAGS);
     gate_terms terms = gate_terms_of(&(operands){0});
     probe_output y = {gate_value(flags, terms, sum, up), apart};
@@ -191,19 +197,21 @@ static nmm_status probe_make(probe *made, const problem *p) {
     nmm_context_options options = {
         .device = "cpu", .arch = "generic", .cache_dir = "", .trees = "", .threads = 1};
     TRY(nmm_context_create(&options, &host));
+    host_sums sums = {0};
     nmm_status status = multiply(made, host, (nmm_weight){format, .bytes = (size_t)l.bytes}, call,
-                                 p->operation.flags & QUANTIZE_X_FLAGS);
+                                 p->operation.flags & QUANTIZE_X_FLAGS, &sums);
     nmm_context_destroy(host);
     float squares = 0;
     for (int i = 0; i < PROBE_X_ROWS; i++)
-        for (int j = 0; j < PROBE_W_ROWS; j++) squares += made->product[i][j] * made->product[i][j];
-    made->typical = sqrtf(squares / (PROBE_X_ROWS * PROBE_W_ROWS));
+        for (int j = 0; j < PROBE_W_ROWS; j++) squares += sums.product[i][j] * sums.product[i][j];
+    sums.typical = sqrtf(squares / (PROBE_X_ROWS * PROBE_W_ROWS));
     /* A GPU rounds the weights to e4m3 as well, which alone takes TOLERANCE on average. */
-    made->tolerance = TOLERANCE * (operation_has(p->operation, NMM_QUANTIZE_X_FP8)      ? 5.0F
-                                   : operation_has(p->operation, NMM_FAST_ACCUMULATION) ? 2.0F
-                                                                                        : 1.0F);
+    sums.tolerance = TOLERANCE * (operation_has(p->operation, NMM_QUANTIZE_X_FP8)      ? 5.0F
+                                  : operation_has(p->operation, NMM_FAST_ACCUMULATION) ? 2.0F
+                                                                                       : 1.0F);
     for (int i = 0; i < PROBE_X_ROWS; i++)
-        for (int j = 0; j < PROBE_W_ROWS; j++) made->outputs[i][j] = expected_output(made, p, i, j);
+        for (int j = 0; j < PROBE_W_ROWS; j++)
+            made->outputs[i][j] = expected_output(made, p, &sums, i, j);
     return status;
 }
 

@@ -20,8 +20,6 @@ typedef struct probe {
     nmm_plain weight;
     nmm_array x;
     nmm_array by_role[ROLES]; /* those that the problem needs, with all their columns */
-    float product[PROBE_X_ROWS][PROBE_W_ROWS];
-    float tolerance, typical; /* an output may stray by tolerance * (typical + its magnitude) */
     probe_output outputs[PROBE_X_ROWS][PROBE_W_ROWS]; /* Y repeats these */
 } probe;
 

@@ -321,19 +321,20 @@ TEST(each_kind_of_scheme_is_tuned_by_the_real_clock) {
     }
 }
 
-#define SCRIPTED(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
-
-/* At these, a GPU's rounding and a CPU's rounding of the table would add up past the tolerance. */
+/* At these Ks, a GPU's and a CPU's roundings of the table would add up past the tolerance. */
 TEST(a_table_under_int8_x_is_tuned_too) {
     script.table.time_batches = script.real->time_batches;
-    for (int64_t k = 768; k <= 4608; k *= 6) {
-        nmm_problem wanted = {format_of("nf4-g64", 320, k), NMM_I8, NMM_BF16, .max_m = 77};
+    const int64_t ks[] = {768, 4608};
+    for (int i = 0; i < COUNT_OF(ks); i++) {
+        nmm_problem wanted = {format_of("nf4-g64", 320, ks[i]), NMM_I8, NMM_BF16, .max_m = 77};
         nmm_plan_options options = {.flags = NMM_QUANTIZE_X_INT8, .tuning_seconds = 0.1};
         nmm_plan_info info;
         assert_ok(nmm_tune(device, &wanted, &options, NULL, &info));
         assert_has(info.reason, "measured");
     }
 }
+
+#define SCRIPTED(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
