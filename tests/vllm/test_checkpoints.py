@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import llama, write
-from engines import assert_agrees, layer_of, serving, slow
+from engines import ON_GPU, assert_agrees, layer_of, serving, slow
 from safetensors.torch import save_file
 
 from nibblemm.torch import from_pretrained
@@ -71,7 +71,8 @@ def test_vllm_gets_the_scales_for_its_cache(tmp_path):
     tensors, config = checkpoints.compressed_w4a16()
     cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True}
     write(tmp_path, (tensors, config | {"kv_cache_scheme": cache}), change=add_cache_scales)
-    with serving(tmp_path) as llm:
+    # FlashAttention would need CUTLASS's Python package, which requirements.py leaves out.
+    with serving(tmp_path, attention_backend="TRITON_ATTN" if ON_GPU else None) as llm:
         attention = layer_of(llm, "model.layers.1.self_attn.attn")
         assert attention.kv_cache_dtype == "fp8"
         assert (attention._k_scale.item(), attention._v_scale.item()) == (0.25, 0.5)

@@ -163,10 +163,10 @@ def test_no_request_compiles_a_kernel(tmp_path):
 @on_a_gpu
 def test_experts_keep_a_kernel_of_vllm_that_is_asked_for(tmp_path, log):
     write(tmp_path, checkpoints.compressed_w4a16(), mixture("Qwen3Moe"))
-    kernels = SETTINGS["kernel_config"] | {"moe_backend": "marlin"}
+    kernels = SETTINGS["kernel_config"] | {"moe_backend": "triton"}
     with serving(tmp_path, kernel_config=kernels) as llm:
         assert_agrees(llm, reference(tmp_path))
-    assert re.search(r"2 of experts by vLLM's \w+ \(--moe-backend marlin\)", log[-1])
+    assert re.search(r"2 of experts by vLLM's \w+ \(--moe-backend triton\)", log[-1])
 
 
 def reorder_a_gate(state):

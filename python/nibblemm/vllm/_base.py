@@ -15,6 +15,8 @@ from nibblemm.vllm._options import product_options
 class NibblemmMethod(ABC):
     formats: tuple[Format, ...] = ()
     """Of the layer's parts. There are none until it is loaded."""
+    gate: str | None = None
+    """The activation of a linear layer that also applies its MLP's gate."""
     intake: Any
 
     def __init__(self, vllm_config: Any, checkpoint: Checkpoint, search: bool) -> None:

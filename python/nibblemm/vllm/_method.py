@@ -11,6 +11,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinea
 
 from nibblemm._files import blaming
 from nibblemm._format import Format
+from nibblemm._gate import gate_flags
 from nibblemm.vllm._base import NibblemmMethod
 from nibblemm.vllm._checkpoint import Checkpoint
 from nibblemm.vllm._intake import AwaitedWeight, Intake
@@ -96,6 +97,14 @@ class NibblemmLinearMethod(NibblemmMethod, LinearMethodBase):
 
     def parts(self, layer: Any) -> list[Tensor]:
         return [getattr(layer, _parameter_name(part)) for part in range(len(self.formats))]
+
+    def is_one_product(self) -> bool:
+        return len(self.formats) == 1 and not self._padding
+
+    def apply_gate(self, activation: str) -> None:
+        """From now on, the layer gives the activation of its first half, times its second."""
+        self.gate = activation
+        self._flags[0] |= gate_flags(activation, gated=True)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if layer.gathered_columns is not None:

@@ -25,6 +25,7 @@ from nibblemm.vllm._base import NibblemmMethod
 from nibblemm.vllm._choice import check_options_apply, part_names
 from nibblemm.vllm._expert_biases import order_bias
 from nibblemm.vllm._experts import NibblemmMoEMethod
+from nibblemm.vllm._gates import fuse_gates
 from nibblemm.vllm._method import NibblemmLinearMethod
 from nibblemm.vllm._options import given_options, product_options
 from nibblemm.vllm._products import prepare_products, quantize_x_of
@@ -124,6 +125,8 @@ def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) ->
     kinds = LinearBase, ParallelLMHead, RoutedExperts
     layers = [module for module in model.modules() if isinstance(module, kinds)]
     ours = _our_layers(model)
+    if vllm_config.lora_config is None:  # an adapter adds to the product before its gate
+        fuse_gates(model)
     _key_compiled_code(ours)
     if not vllm_config.model_config.enable_sleep_mode:  # its pool frees nothing while we load
         _share_allocations([part for layer in ours for part in layer.quant_method.parts(layer)])
@@ -133,8 +136,9 @@ def _get_ready(model: Any, config: Any, vllm_config: Any, dtype: torch.dtype) ->
     if about.is_multimodal_model or about.use_mla:
         max_m = max(max_m, _MOST_UNBATCHED_ROWS)
     started = time.perf_counter()
+    linear = _our_layers(model, NibblemmLinearMethod)
     prepare_products(
-        [w for m in _our_layers(model, NibblemmLinearMethod) for w in m.quant_method.weights(m)],
+        [(w, m.quant_method.gate) for m in linear for w in m.quant_method.weights(m)],
         max_m,
         dtype,
         product_options(config.checkpoint.config, vllm_config),
@@ -171,13 +175,12 @@ def _gathers(layer: Any) -> bool:
 def _key_compiled_code(layers: list[Any]) -> None:
     """vLLM keeps compiled code under a key of its configs, but the code holds our formats, and
     those come from the tensors."""
+    methods = [layer.quant_method for layer in layers]
     facts = [
-        (m.prefix, [fmt.key for fmt in m.quant_method.formats], _gathers(m), m.quant_method.options)
-        for m in layers
+        (layer.prefix, _gathers(layer), [fmt.key for fmt in m.formats], m.options, m.gate)
+        for layer, m in zip(layers, methods, strict=True)
     ]
-    for config in {
-        id(m.quant_method.vllm_config): m.quant_method.vllm_config for m in layers
-    }.values():
+    for config in {id(m.vllm_config): m.vllm_config for m in methods}.values():
         text = repr((config.additional_config, PACKED_VERSION, facts))
         digest = hashlib.sha256(text.encode()).hexdigest()
         config.additional_config = config.additional_config | {f"{METHOD}_formats": digest}

@@ -92,15 +92,20 @@ def prepare_stacks(
 
 
 def prepare_products(
-    weights: list[Weight], max_m: int, dtype: torch.dtype, options: ProductOptions, compiled: bool
+    weights: list[tuple[Weight, str | None]],
+    max_m: int,
+    dtype: torch.dtype,
+    options: ProductOptions,
+    compiled: bool,
 ) -> None:
-    """Compiles all that `multiply` can ask for. Parts of a compiled model stay eager."""
-    groups: dict[tuple[torch.dtype, int], list[Weight]] = {}
-    for w in weights:
+    """Compiles all that `multiply` can ask for, of each weight with its gate's activation. Parts
+    of a compiled model stay eager."""
+    groups: dict[tuple[torch.dtype, int, str | None], list[Weight]] = {}
+    for w, gate in weights:
         fmt, flags = w._format, flags_of([w._format], options)
-        groups.setdefault((dtype, flags), []).append(w)
+        groups.setdefault((dtype, flags, gate), []).append(w)
         if compiled and _rounds_in_graph(fmt, flags):
-            groups.setdefault((TORCH_DTYPES[fmt.x_code_dtype], flags), []).append(w)
-    for (x_dtype, _), group in groups.items():
+            groups.setdefault((TORCH_DTYPES[fmt.x_code_dtype], flags, gate), []).append(w)
+    for (x_dtype, _, gate), group in groups.items():
         for rows, way in _ways([group[0]._format], max_m, options):
-            prepare(group, rows, x_dtype, dtype, **way)
+            prepare(group, rows, x_dtype, dtype, activation=gate, gated=bool(gate), **way)

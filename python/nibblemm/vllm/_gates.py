@@ -1,0 +1,78 @@
+"""Moves an MLP's activation and gate into the product before them, which saves a kernel."""
+
+from operator import getitem
+from typing import Any
+
+from torch import Tensor, fx, nn
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase
+
+from nibblemm.vllm._method import NibblemmLinearMethod
+
+
+class _Caller(nn.Module):
+    """fx would trace the `forward` of the MLP's class, and vLLM gives some MLPs their own."""
+
+    def __init__(self, mlp: nn.Module) -> None:
+        super().__init__()
+        self.mlp = mlp
+
+    def forward(self, x: Tensor) -> Any:
+        return self.mlp(x)
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return isinstance(m, LinearBase) or _activation_of(m) is not None
+
+
+def _activation_of(module: Any) -> str | None:
+    if type(module) is GeluAndMul:
+        return "gelu_tanh" if module.approximate == "tanh" else "gelu"
+    return "silu" if type(module) is SiluAndMul else None
+
+
+def _returns_one_product(layer: Any) -> bool:
+    return (
+        type(layer).forward is ColumnParallelLinear.forward
+        and not layer.gather_output
+        and isinstance(layer.quant_method, NibblemmLinearMethod)
+        and layer.quant_method.is_one_product()
+    )
+
+
+def _only_user(node: fx.Node, is_pair: bool) -> fx.Node | None:
+    """Of a layer's output, which may come in a pair with its bias."""
+    users = [user for user in node.users if user.target is not getitem or user.users]
+    if len(users) != 1:
+        return None
+    if not is_pair:
+        return users[0]
+    is_output = users[0].target is getitem and users[0].args[1] == 0
+    return _only_user(users[0], False) if is_output else None
+
+
+def _fuse(mlp: nn.Module) -> None:
+    caller = _Caller(mlp)
+    try:
+        graph = _Tracer().trace(caller)
+    except Exception:  # it takes more arguments, or branches on a tensor
+        return
+    calls = graph.find_nodes(op="call_module")
+    names = [call.target for call in calls]
+    once: dict[fx.Node, Any] = {
+        c: caller.get_submodule(c.target) for c in calls if names.count(c.target) == 1
+    }
+    for call, layer in once.items():
+        user = _only_user(call, layer.return_bias) if _returns_one_product(layer) else None
+        if user and (name := _activation_of(once.get(user))):
+            layer.quant_method.apply_gate(name)
+            caller.set_submodule(str(user.target), nn.Identity())
+
+
+def fuse_gates(model: nn.Module) -> None:
+    """Only where a trace shows that nothing but the activation reads the product."""
+    for mlp in list(model.modules()):
+        has_layer = any(map(_returns_one_product, mlp.children()))
+        if has_layer and any(map(_activation_of, mlp.modules())):
+            _fuse(mlp)
