@@ -179,5 +179,5 @@ const command bench_command = {
         "a row for each of those; or a pattern such as 'wgmma-m128-*'. By default the library\n"
         "chooses, for six common schemes, on a 4096x4096 weight with M of 1, 16 and 256.\n",
     .flags = SHARED_FLAGS | FLAG_TREES | FLAG_FEATURES | FLAG_EXPERTS | FLAG_NO_BASELINE |
-             FLAG_TIMEOUT | FLAG_BEST_OF,
+             FLAG_TIMEOUT | FLAG_BEST_OF | FLAG_SAMPLE | FLAG_SEED,
     .run = run_bench};

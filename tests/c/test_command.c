@@ -148,6 +148,15 @@ TEST(bench_derives_its_columns_from_the_time) {
     assert_true(number_at(row, 11) > 0);
 }
 
+TEST(bench_generates_the_shapes_that_sweep_does) {
+#define SAMPLE "--device cpu --scheme w8a8 --sample 2 --seed 3"
+    run(0, "nibblemm bench " SAMPLE " --no-baseline --csv bench.csv");
+    run(0, "nibblemm sweep " SAMPLE " --csv sample.csv");
+    const char *timed = run(0, "sed 1d bench.csv | cut -d, -f1-4 | sort");
+    assert_has(timed, "w8a8,");
+    assert_string_equal(timed, run(0, "sed 1d sample.csv | cut -d, -f7-10 | sort -u"));
+}
+
 TEST(a_sweep_times_the_configs_that_plan_lists) {
     const char *timed = run(0, "nibblemm bench --scheme w4a8 --shape 8x64x128 --config all "
                                "--no-baseline --csv all.csv >log && cut -d, -f5 all.csv");
