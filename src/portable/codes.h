@@ -31,12 +31,12 @@ PORTABLE void nearest_entries(const float *table, int entries, const float ratio
 }
 
 /* The same for a table that ascends, by counting the borders below each ratio. */
-PORTABLE void nearest_ascending(const float *borders, int bits, const float ratios[8],
+PORTABLE void nearest_ascending(table_borders borders, int bits, const float ratios[8],
                                 int codes[8]) {
     EACH(i, 8) codes[i] = 0;
     EACH(border, 15) {
         if (border == (1 << bits) - 1) break;
-        EACH(i, 8) codes[i] += ratios[i] > borders[border];
+        EACH(i, 8) codes[i] += ratios[i] > borders.at[border];
     }
 }
 

@@ -23,6 +23,11 @@ typedef struct bit_range {
     uint32_t mask, least, most;
 } bit_range;
 
+/* Passed by value: a loop that indexed it in the job would delay NVRTC's folding of the rest. */
+typedef struct table_borders {
+    float at[15];
+} table_borders;
+
 typedef struct weight_job {
     layout layout;
     uint8_t *packed;
@@ -38,7 +43,7 @@ typedef struct weight_job {
     uint64_t *fault;    /* lowered to row * cols + col of each faulty element */
     float table_magnitude; /* the table's largest */
     int table_ascends;     /* each entry is clearly above the one before */
-    float borders[15];     /* with table_ascends: the largest ratio that takes each code */
+    table_borders borders; /* with table_ascends: the largest ratio that takes each code */
     bit_range faulty;      /* what TASK_FIND_FAULT looks for */
     int restored_dtype;    /* in which what is quantized must stay finite */
     int byte_codes, search;

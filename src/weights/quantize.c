@@ -169,7 +169,7 @@ static nmm_status quantize(scratch *s, const nmm_array *dense, const nmm_quantiz
     job.dense = q.dense;
     job.table = q.device_table;
     job.table_magnitude = q.trailer.table_magnitude;
-    job.table_ascends = find_borders(&l, &q.trailer, job.borders);
+    job.table_ascends = find_borders(&l, &q.trailer, job.borders.at);
     job.search = q.search;
     /* Rotated or smoothed weights may well lie beyond the range of the dense ones. */
     job.restored_dtype =

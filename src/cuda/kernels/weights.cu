@@ -3,7 +3,9 @@
 #include "cuda/kernels/contract.cuh"
 #include "portable/weight_items.h"
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) weights(weight_job job, int64_t items) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) weights(weight_job given, int64_t items) {
+    /* NVRTC would fold an argument's members only after seconds of unrolling every case. */
+    weight_job job = given;
     job.dense.dtype = DENSE_DTYPE;
     job.layout.bits = BITS;
     job.layout.values = VALUES;
