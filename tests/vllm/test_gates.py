@@ -4,9 +4,13 @@ import pytest
 import torch
 import transformers
 from checkpoints import llama
-from engines import DTYPE, assert_agrees, layer_of, serving, slow
+from engines import DTYPE, ON_GPU, assert_agrees, layer_of, serving, slow
 
 from nibblemm.torch import quantize_model
+
+pytestmark = pytest.mark.skipif(
+    ON_GPU and torch.cuda.get_device_capability()[0] != 9, reason="only Hopper fuses gates"
+)
 
 
 def saved(folder, schemes="w4a16-g64", kind=transformers.LlamaForCausalLM, **options):
@@ -36,8 +40,11 @@ def test_the_product_applies_the_gate(tmp_path, kind, options, gate):
         assert_agrees(llm, model)
 
 
-def test_a_gate_and_up_that_are_two_products_keep_the_activation(tmp_path):
-    model = saved(tmp_path, {"*gate_proj": "w8a16", "*": "w4a16-g64"})
+@pytest.mark.parametrize(
+    ("schemes", "width"), [({"*gate_proj": "w8a16", "*": "w4a16-g64"}, 512), slow("w8a16", 96)]
+)
+def test_two_products_or_a_ragged_width_keep_the_activation(tmp_path, schemes, width):
+    model = saved(tmp_path, schemes, intermediate_size=width)
     with serving(tmp_path) as llm:
         assert gate_of(llm) is None
         assert_agrees(llm, model)

@@ -3,11 +3,15 @@
 from operator import getitem
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase
 
 from nibblemm.vllm._method import NibblemmLinearMethod
+
+_PAIR_OF_BLOCKS = 128
+"""Of rows of W. Where N is no multiple of it, the gate would need a kernel of its own anyway."""
 
 
 class _Caller(nn.Module):
@@ -32,13 +36,20 @@ def _activation_of(module: Any) -> str | None:
     return "silu" if type(module) is SiluAndMul else None
 
 
-def _returns_one_product(layer: Any) -> bool:
+def _can_gate(layer: Any) -> bool:
     return (
         type(layer).forward is ColumnParallelLinear.forward
         and not layer.gather_output
         and isinstance(layer.quant_method, NibblemmLinearMethod)
         and layer.quant_method.is_one_product()
+        and layer.quant_method.formats[0].n % _PAIR_OF_BLOCKS == 0
+        and _gains_on(layer.weight.device)
     )
+
+
+def _gains_on(device: torch.device) -> bool:
+    """The tall tiles of other cards cannot apply a gate, so a prefill would lose."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _only_user(node: fx.Node, is_pair: bool) -> fx.Node | None:
@@ -64,7 +75,7 @@ def _fuse(mlp: nn.Module) -> None:
         c: caller.get_submodule(c.target) for c in calls if names.count(c.target) == 1
     }
     for call, layer in once.items():
-        user = _only_user(call, layer.return_bias) if _returns_one_product(layer) else None
+        user = _only_user(call, layer.return_bias) if _can_gate(layer) else None
         if user and (name := _activation_of(once.get(user))):
             layer.quant_method.apply_gate(name)
             caller.set_submodule(str(user.target), nn.Identity())
@@ -73,6 +84,6 @@ def _fuse(mlp: nn.Module) -> None:
 def fuse_gates(model: nn.Module) -> None:
     """Only where a trace shows that nothing but the activation reads the product."""
     for mlp in list(model.modules()):
-        has_layer = any(map(_returns_one_product, mlp.children()))
+        has_layer = any(map(_can_gate, mlp.children()))
         if has_layer and any(map(_activation_of, mlp.modules())):
             _fuse(mlp)
