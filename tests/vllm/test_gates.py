@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import llama
-from engines import DTYPE, ON_GPU, assert_agrees, layer_of, serving, slow
+from engines import COMPILED, DTYPE, ON_GPU, assert_agrees, layer_of, serving, slow
 
 from nibblemm.torch import quantize_model
 
@@ -40,6 +40,15 @@ def test_the_product_applies_the_gate(tmp_path, kind, options, gate):
         assert_agrees(llm, model)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("kind", [transformers.LlamaForCausalLM, transformers.Qwen3ForCausalLM])
+def test_so_does_compiled_code(tmp_path, kind):
+    model = saved(tmp_path, kind=kind, head_dim=64)
+    with serving(tmp_path, **COMPILED) as llm:
+        assert gate_of(llm) == "silu"
+        assert_agrees(llm, model)
+
+
 @pytest.mark.parametrize(
     ("schemes", "width"), [({"*gate_proj": "w8a16", "*": "w4a16-g64"}, 512), slow("w8a16", 96)]
 )
@@ -51,6 +60,8 @@ def test_two_products_or_a_ragged_width_keep_the_activation(tmp_path, schemes, w
 
 
 class Mlp(torch.nn.Module):
+    __module__ = "vllm.model_executor.models.example"
+
     def __init__(self, layer, activation, code):
         super().__init__()
         self.layer, self.activation, self.code = layer, activation, code
@@ -86,5 +97,9 @@ def test_other_code_keeps_its_results(tmp_path):
             fuse_gates(module)
             assert torch.equal(module(x), wanted)
             assert mlp.gate_up_proj.quant_method.gate is None
-        fuse_gates(mlp)
+        plain = Mlp(mlp.gate_up_proj, mlp.act_fn.act, lambda layer, act, x: act(layer(x)))
+        for package in ("vllm.models.example", "transformers_modules.example"):
+            fuse_gates(type("Block", (torch.nn.Sequential,), {"__module__": package})(plain))
+            assert mlp.gate_up_proj.quant_method.gate is None
+        fuse_gates(torch.nn.Sequential(plain))
         assert mlp.gate_up_proj.quant_method.gate == "silu"

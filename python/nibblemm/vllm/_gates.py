@@ -9,7 +9,9 @@ from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase
 
 from nibblemm.vllm._method import NibblemmLinearMethod
+from nibblemm.vllm._version import untested_version
 
+_KNOWN_CODE = "torch.", "transformers.", "vllm.model_executor."
 _PAIR_OF_BLOCKS = 128
 """Of rows of W. Where N is no multiple of it, the gate would need a kernel of its own anyway."""
 
@@ -42,6 +44,7 @@ def _can_gate(layer: Any) -> bool:
         and not layer.gather_output
         and isinstance(layer.quant_method, NibblemmLinearMethod)
         and layer.quant_method.is_one_product()
+        and not layer.quant_method.gate
         and layer.quant_method.formats[0].n % _PAIR_OF_BLOCKS == 0
         and _gains_on(layer.weight.device)
     )
@@ -81,9 +84,17 @@ def _fuse(mlp: nn.Module) -> None:
             caller.set_submodule(str(user.target), nn.Identity())
 
 
-def fuse_gates(model: nn.Module) -> None:
+def _calls_only_whole_mlps(module: nn.Module) -> bool:
+    """The models in `vllm.models` call an MLP's layers from outside it, and unknown code might."""
+    is_known = type(module).__module__.startswith(_KNOWN_CODE)
+    return is_known and not any(c.__module__.startswith("vllm.models.") for c in type(module).mro())
+
+
+def fuse_gates(module: nn.Module) -> None:
     """Only where a trace shows that nothing but the activation reads the product."""
-    for mlp in list(model.modules()):
-        has_layer = any(map(_can_gate, mlp.children()))
-        if has_layer and any(map(_activation_of, mlp.modules())):
-            _fuse(mlp)
+    if untested_version() or not _calls_only_whole_mlps(module):
+        return
+    if any(map(_can_gate, module.children())) and any(map(_activation_of, module.modules())):
+        _fuse(module)
+    for child in module.children():
+        fuse_gates(child)
