@@ -195,6 +195,7 @@ int main(void) {
                                        RUN(check_ends_with_lines_for_a_report),
                                        RUN(a_report_names_the_card_and_what_failed_but_no_path),
                                        RUN(bench_derives_its_columns_from_the_time),
+                                       RUN(bench_generates_the_shapes_that_sweep_does),
                                        RUN(a_sweep_times_the_configs_that_plan_lists),
                                        RUN(the_watchdog_names_what_hung)};
     char folder[] = "command-XXXXXX", removal[64];
