@@ -24,28 +24,21 @@ def gate_of(llm):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "gate"),
+    ("kind", "options", "engine", "gate"),
     [
-        (transformers.LlamaForCausalLM, {"mlp_bias": True}, "silu"),
-        slow(transformers.LlamaForCausalLM, {"hidden_act": "gelu"}, "gelu"),
-        slow(transformers.LlamaForCausalLM, {"hidden_act": "gelu_pytorch_tanh"}, "gelu_tanh"),
-        slow(transformers.Qwen3ForCausalLM, {"head_dim": 64}, "silu"),
+        (transformers.LlamaForCausalLM, {"mlp_bias": True}, {}, "silu"),
+        slow(transformers.LlamaForCausalLM, {"hidden_act": "gelu"}, {}, "gelu"),
+        slow(transformers.LlamaForCausalLM, {"hidden_act": "gelu_pytorch_tanh"}, {}, "gelu_tanh"),
+        slow(transformers.LlamaForCausalLM, {"head_dim": 64}, COMPILED, "silu"),
+        slow(transformers.Qwen3ForCausalLM, {"head_dim": 64}, {}, "silu"),
+        slow(transformers.Qwen3ForCausalLM, {"head_dim": 64}, COMPILED, "silu"),
     ],
 )
-def test_the_product_applies_the_gate(tmp_path, kind, options, gate):
+def test_the_product_applies_the_gate(tmp_path, kind, options, engine, gate):
     """vLLM has code of its own for Qwen3, and runs transformers' for Llama."""
     model = saved(tmp_path, kind=kind, **options)
-    with serving(tmp_path) as llm:
+    with serving(tmp_path, **engine) as llm:
         assert gate_of(llm) == gate
-        assert_agrees(llm, model)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("kind", [transformers.LlamaForCausalLM, transformers.Qwen3ForCausalLM])
-def test_so_does_compiled_code(tmp_path, kind):
-    model = saved(tmp_path, kind=kind, head_dim=64)
-    with serving(tmp_path, **COMPILED) as llm:
-        assert gate_of(llm) == "silu"
         assert_agrees(llm, model)
 
 
